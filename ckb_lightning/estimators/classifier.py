@@ -56,7 +56,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
     seed. To predict numbers, use ``AdaptiveRegressor``.
 
     Args:
-        learners: The learners of the ensemble, by name. By default they are
+        learners: The learners of the ensemble, by name. By default they are those of
             ``labelling.default_panel()``.
         open_set: Whether to add a class for target rows that fit none of the source's classes.
         unknown_label: The label of the class that ``open_set`` adds. By default it is ``"unknown"``
@@ -71,6 +71,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
             or None to draw one from NumPy's global generator.
         exclude_columns: Columns to leave out. Those of an array are called "column 0" and so on.
         categorical_columns: Columns of codes, which would otherwise be read as numbers.
+        numeric_columns: Columns of measurements, which would otherwise be left out as ids.
         missing_values: Words or codes for a missing number or label, in place of NA and the like.
         allow_leakage: Whether to train on a column that gives the label away, which is otherwise an
             error.
@@ -121,6 +122,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         random_state: Any = None,
         exclude_columns: list[str] | None = None,
         categorical_columns: list[str] | None = None,
+        numeric_columns: list[str] | None = None,
         missing_values: list[str | int | float] | None = None,
         allow_leakage: bool = False,
         decimal: Literal[".", ","] | None = None,
@@ -136,6 +138,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         self.random_state = random_state
         self.exclude_columns = exclude_columns
         self.categorical_columns = categorical_columns
+        self.numeric_columns = numeric_columns
         self.missing_values = missing_values
         self.allow_leakage = allow_leakage
         self.decimal = decimal

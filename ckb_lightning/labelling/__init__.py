@@ -4,8 +4,8 @@ It is the package's default method, and is not that of the CKB paper. Start at `
 which puts these parts together:
 
 - The model that does not adapt: ``stack``, fitted by ``source_model`` and ``stack_fit``.
-- The simple learners that give the target pseudo-labels together: ``ensemble``. They are listed in
-  ``panel``, and weighted by ``evidence``.
+- The ensemble of simple learners, which gives the target pseudo-labels: ``ensemble``. Its learners
+  are listed by ``default_panel``, and weighted by ``evidence``.
 - The network that is distilled from those pseudo-labels: ``student``.
 - How far to trust it: ``blend`` gives its weight, and ``expectations`` the accuracy or the error.
 """

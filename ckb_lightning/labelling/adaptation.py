@@ -56,7 +56,7 @@ class Recipe:
     """The settings of the recommended method.
 
     Attributes:
-        learners: The ensemble's learners, by name. By default they are ``default_panel``.
+        learners: The ensemble's learners, by name. By default they are those of ``default_panel``.
         blend: Whether to fit the stack. Without it, the ensemble alone decides.
         adapts: Whether a fit delivers the adapted model, and not the unadapted one. ``adapt``
             returns both in any case.

@@ -1,6 +1,6 @@
 """The entry point of the ensemble, which gives a target soft pseudo-labels.
 
-Several simple *learners*, which together are a *panel*, each give the target pseudo-labels. Those
+The *ensemble* is a group of simple *learners*, each of which gives the target pseudo-labels. Those
 are their *votes*, and the weighted mean of the votes is the *consensus*. Around that, this file
 sets aside the *novel* rows, which fit no class of the source. It also corrects the consensus by any
 *target labels*: the few true labels of the target that the user gave.
@@ -68,7 +68,7 @@ def label(
         source: The source's vectors, (n, width).
         labels: The source's integer class indices (n,), or its float values (n,) or (n, k).
         target: The target's vectors, (m, width). The limit is 16,384 rows.
-        panel: The learners, by name. By default they are those of ``default_panel``.
+        panel: The ensemble's learners, by name. By default they are those of ``default_panel``.
         seed: The seed of the learners' random choices.
         answers: The target labels: true labels of some target rows, in the form of ``labels``. The
             rest are -1 or NaN. They may name classes that the source lacks.
@@ -101,13 +101,13 @@ def label(
     if origins is not None:
         origins = origins.cpu()
 
-    voters = _Voters(panel, origins, seed)
+    ensemble = _Ensemble(panel, origins, seed)
     with seeded_float32(seed):  # It also turns off autocast and inference mode.
         if task.is_classification:
             return _label_classes(
-                source, labels, target, answers, voters, unknown, false_unknown_rate
+                source, labels, target, answers, ensemble, unknown, false_unknown_rate
             )
-        return _label_values(source, labels, target, answers, voters)
+        return _label_values(source, labels, target, answers, ensemble)
 
 
 def _check_inputs(source: Tensor, labels: Tensor, target: Tensor) -> None:
@@ -129,7 +129,7 @@ def _check_inputs(source: Tensor, labels: Tensor, target: Tensor) -> None:
         raise InputError("The inputs hold NaN or infinite values. Replace them.")
 
 
-class _Voters(NamedTuple):
+class _Ensemble(NamedTuple):
     """The learners, their seed, and the source that each source row comes from.
 
     ``source_ids`` is None or all 0 if there is only one source.
@@ -151,7 +151,7 @@ def _label_classes(
     labels: Tensor,
     target: Tensor,
     target_labels: Tensor | None,
-    voters: _Voters,
+    ensemble: _Ensemble,
     unknown: int | None,
     false_unknown_rate: float,
 ) -> Labelling:
@@ -165,12 +165,12 @@ def _label_classes(
 
     novel_rows = _find_novel_rows(problem, target_labels, unknown, false_unknown_rate)
     if novel_rows is None:
-        labelling = voters.vote(problem, CLASSIFICATION)
+        labelling = ensemble.vote(problem, CLASSIFICATION)
     else:
         # Novel rows would pull the source's classes towards them, so the learners do not see them.
         known_rows = problem.target[~novel_rows.novelty.is_novel]
         known_problem = Problem(problem.source, problem.labels, known_rows)
-        labelling = voters.vote(known_problem, CLASSIFICATION)
+        labelling = ensemble.vote(known_problem, CLASSIFICATION)
         labelling.labels = novel_rows.complete(labelling.labels)
         for name, vote in labelling.votes.items():
             labelling.votes[name] = novel_rows.complete(vote)
@@ -236,14 +236,18 @@ def _find_novel_rows(
 
 
 def _label_values(
-    source: Tensor, labels: Tensor, target: Tensor, target_labels: Tensor | None, voters: _Voters
+    source: Tensor,
+    labels: Tensor,
+    target: Tensor,
+    target_labels: Tensor | None,
+    ensemble: _Ensemble,
 ) -> Labelling:
     """Do the work of ``label`` for values. The learners see them standardised."""
     labels = labels.float().reshape(len(labels), -1)
     mean, deviation = REGRESSION.label_scale(labels)
     problem = Problem.scaled(source, (labels - mean) / deviation, target)
 
-    labelling = voters.vote(problem, REGRESSION)
+    labelling = ensemble.vote(problem, REGRESSION)
     labelling.labels = labelling.labels * deviation + mean
     for name, vote in labelling.votes.items():
         labelling.votes[name] = vote * deviation + mean
@@ -253,8 +257,8 @@ def _label_values(
     # The expected error has two parts: a ridge regression's leave-one-out error on the source, and
     # the learners' disagreement.
     # Of several sources, only those with a weight in the consensus (their ``usage``) count.
-    if voters.source_ids is not None and labelling.usage:
-        is_used = torch.tensor(labelling.usage)[voters.source_ids] > 0
+    if ensemble.source_ids is not None and labelling.usage:
+        is_used = torch.tensor(labelling.usage)[ensemble.source_ids] > 0
         problem = problem.with_source_rows(is_used)
     source_variance = source_squared_error(problem) * deviation**2
     labelling.deviation = (source_variance + _variance_of_votes(labelling)).sqrt()

@@ -1,4 +1,4 @@
-"""Which learners make up the ensemble. A *panel* is a dict of learners by name.
+"""Which learners make up the ensemble. The argument ``panel`` is a dict of them by name.
 
 A *learner* is a simple model that gives the target pseudo-labels, and the ensemble takes their
 weighted mean. To ship a learner, write its class beside the others and name it in
@@ -83,10 +83,10 @@ def _networks(task: Task, penalties: Mapping[str, Penalty], steps: int) -> dict[
 
 
 def without_networks(panel: Mapping[str, Learner], task: Task) -> dict[str, Learner]:
-    """Return the quick learners of a panel, which are those that train no network.
+    """Return the ensemble's quick learners, which are those that train no network.
 
-    For classes, a linear discriminant takes the place of the ``source_only`` network. A regression
-    panel that has only networks is returned whole, as it would otherwise be empty.
+    For classes, a linear discriminant takes the place of the ``source_only`` network. In
+    regression, an ensemble that has only networks is returned whole, or none would be left.
     """
     quick_learners = _without_type(panel, NetworkLearner)
     if task.is_classification:
@@ -95,7 +95,7 @@ def without_networks(panel: Mapping[str, Learner], task: Task) -> dict[str, Lear
 
 
 def for_many_classes(panel: Mapping[str, Learner]) -> dict[str, Learner]:
-    """Return the learners of a panel that cope with more than ``MANY_CLASSES`` classes."""
+    """Return the ensemble's learners that cope with more than ``MANY_CLASSES`` classes."""
     return _without_type(without_networks(panel, CLASSIFICATION), LogisticLearner)
 
 

@@ -1,6 +1,6 @@
 """Labelling a target from several sources.
 
-The *ensemble* is a *panel* of simple learners. Each gives the target pseudo-labels, which are its
+The *ensemble* is a group of simple learners. Each gives the target pseudo-labels, which are its
 *vote*, and their weighted mean is the *consensus*.
 
 Half of each pseudo-label comes from the ensemble run on all the sources pooled. The other half
@@ -49,7 +49,7 @@ def vote_by_source(
     Args:
         problem: The target, and the rows of all the sources together.
         source_ids: The source of each of those rows, numbered from 0.
-        panel: The learners, by name. A source alone gets only those that train no network.
+        panel: The ensemble's learners, by name. A source alone gets those that train no network.
         task: Whether the labels are classes or values.
         seed: The seed of the learners' random choices.
 

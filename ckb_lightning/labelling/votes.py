@@ -1,10 +1,9 @@
 """One round of voting: each learner labels the target, and their weighted mean is the consensus.
 
 A *learner* is a simple model that gives the target soft pseudo-labels, which are its *vote*. The
-*ensemble* is all of them together, and a *panel* is a dict of them by name. Each learner says what
-it ``assumes`` of the target, such as "shift" or "no shift", and the ``Evidence`` for that sets its
-weight. Those that assume a shift are the *adapting* learners, and the evidence's ``trust`` in them
-goes from 0 to 1.
+*ensemble* is all of them together. Each learner says what it ``assumes`` of the target, such as
+"shift" or "no shift", and the ``Evidence`` for that sets its weight. Those that assume a shift are
+the *adapting* learners, and the evidence's ``trust`` in them goes from 0 to 1.
 """
 
 from collections.abc import Mapping
@@ -75,7 +74,7 @@ class Labelling:
                 0, the source is of a kind whose classes do not move as clusters, and nothing is
                 in doubt.
         """
-        # A panel with no learner "columns" has only its consensus to compare with.
+        # An ensemble with no learner "columns" has only its consensus to compare with.
         rival_classes = self.votes.get("columns", self.labels).argmax(1)
 
         # There is no doubt if the model trusts the adapting learners fully, or has no use for them.
@@ -97,7 +96,7 @@ class Labelling:
 
 
 def take_votes(problem: Problem, panel: Mapping[str, Learner], task: Task, seed: int) -> Labelling:
-    """Have each learner of a panel label the target, and weigh the votes by the evidence.
+    """Have each learner of the ensemble label the target, and weigh the votes by the evidence.
 
     The learners see only the classes that have source rows. The other classes get a probability
     of 0. This reseeds torch's global generator.
