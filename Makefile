@@ -16,9 +16,10 @@ test: $(VENV)/.test
 test-quick: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist worksteal -m "not accuracy and not slow"
 
-# At full length and in a real kernel. The tests run them shortened, in their own process.
+# Runs the notebooks at full length in a real kernel, and saves each in place with its outputs.
+# The tests run them shortened, in their own process, and check the saved outputs.
 notebooks: $(VENV)/.test
-	PATH=$(abspath $(BIN)):$$PATH jupyter execute notebooks/*.ipynb
+	PATH=$(abspath $(BIN)):$$PATH jupyter execute --inplace notebooks/*.ipynb
 
 # In an environment of its own, with each lower bound of pyproject.toml as an exact version.
 test-oldest: .venv-oldest/constraints.txt
