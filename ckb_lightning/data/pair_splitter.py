@@ -32,13 +32,9 @@ from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.pair_reader import PairReader, Role
 from ckb_lightning.data.preparation import PreparedRows
+from ckb_lightning.data.shared_rows import find_leaked_rows
 from ckb_lightning.data.split import Split
-from ckb_lightning.data.trained_rows import (
-    find_leaked_rows,
-    find_recorded_rows,
-    hide_labels,
-    record_rows,
-)
+from ckb_lightning.data.trained_rows import find_recorded_rows, hide_labels, record_rows
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import encode_labels
 from ckb_lightning.readers.options import ReadOptions
@@ -319,7 +315,7 @@ class PairSplitter(PairReader):
         target = self.domain(role)
         source_rows = self._prepared("source", self._view.embedder)
         target_rows = self._prepared(role, self._view.embedder)
-        leaked_rows = find_leaked_rows(source_rows, target_rows, target.name)
+        leaked_rows = find_leaked_rows(self.domain("source"), source_rows, target_rows, target.name)
         self.labels_in_training |= record_rows(target, leaked_rows)
 
     def _drop_outliers(self, split: Split, role: Role) -> Split:

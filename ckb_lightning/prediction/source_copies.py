@@ -8,11 +8,10 @@ is at hand, and is as it was in the fit.
 import warnings
 from functools import cached_property
 
-import numpy as np
-
 from ckb_lightning.core.errors import InputError, InputWarning
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.data.trained_rows import content_keys, find_shared_rows
+from ckb_lightning.data.shared_rows import SourceKeys
+from ckb_lightning.data.trained_rows import content_keys
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.storage.checkpoint_migration import is_same_digest
@@ -46,17 +45,17 @@ class SourceCopies:
         keys = content_keys(domain)
         if keys is None:
             return []
-        return find_shared_rows(self._source_keys, keys, domain.name).tolist()
+        return self._source_keys.find_copies(keys, domain.name).tolist()
 
     @cached_property
-    def _source_keys(self) -> np.ndarray | None:
-        """A key for the content of each of the source's rows, or None if they are not at hand."""
+    def _source_keys(self) -> SourceKeys | None:
+        """The keys of the source's rows, or None if those are not at hand or have no keys."""
         fit_digest = self._predictor.source_digest
         if fit_digest is None:
             return None
 
-        # A checkpoint must not cause a download.
-        settings = self._predictor.fit_data.settings | {"download": False, "target_labels": None}
+        settings = dict(self._predictor.fit_data.settings)
+        settings.update(download=False, target_labels=None)  # A checkpoint causes no download.
         if self._source is not None:
             settings["source"] = self._source
         # The fit has given the source's warnings.
@@ -70,4 +69,8 @@ class SourceCopies:
 
         if not is_same_digest(fit_digest, digest):
             return None
-        return content_keys(data.domain("source"))
+        source = data.domain("source")
+        keys = content_keys(source)
+        if keys is None:
+            return None
+        return SourceKeys.of(source, keys)

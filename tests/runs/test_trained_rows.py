@@ -153,3 +153,25 @@ def test_a_filled_in_copy_of_one_table_scores_only_the_rows_that_were_blank(caps
     Path("all.csv").unlink()
     ckb(*test)
     assert "its rows cannot be recognised" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("oversampled", [slice(0), slice(40), slice(None)], ids=str)
+def test_copies_are_found_though_the_source_was_oversampled(oversampled):
+    source, new = (pd.read_csv(save("rows.csv", *blobs(80, shift))).round(2) for shift in (0, 1))
+    pd.concat([source, source[oversampled]]).to_csv("s.csv", index=False)
+    pd.concat([source[:30], new]).to_csv("t.csv", index=False)
+    assert summary(fit_command("s.csv", "t.csv"))["rows"]["scored"] == 80
+
+
+def test_an_image_whose_label_was_learnt_is_not_scored_after_it_has_moved(images):
+    shutil.copytree(images / "target", "sorted")
+    Path("flat").mkdir()
+    for number, path in enumerate(sorted(images.glob("target/*/*"))):
+        shutil.copy(path, f"flat/{number}{path.suffix}")
+    items = sorted(path.name for path in Path("flat").iterdir())[:2]
+    pd.DataFrame({"item": items, "label": "blue"}).to_csv("few.csv", index=False)
+
+    flags = *PAPER, *TINY_IMAGES, "--data.target_labels", "few.csv"
+    run = fit_command(images / "source", "flat", *flags)
+    scores = from_config(ckpt_path=run / "last.ckpt", target="sorted").test()
+    assert scores["test/rows"] == len(list(Path("flat").iterdir())) - 2
