@@ -23,6 +23,7 @@ Within ``recording_warnings``, a warning is still issued, and is also kept for t
 
 import inspect
 import os
+import warnings
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -32,7 +33,7 @@ from torch import nn
 
 from ckb_lightning.core.defaults import DEFAULT_IMAGE_SIZE
 from ckb_lightning.core.errors import InputError, recording_warnings, warn
-from ckb_lightning.core.schema import Embedder, Schema
+from ckb_lightning.core.schema import Embedder, Field, Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tasks import Task, TaskName, task_named
 from ckb_lightning.data.changes import check_distinct, check_unchanged
@@ -54,10 +55,11 @@ from ckb_lightning.encoding.scaling import learn_scaling
 from ckb_lightning.encoding.time_columns import find_time_columns, has_time_candidates
 from ckb_lightning.readers import pixel_ranges
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.gap_codes import check_gap_codes
+from ckb_lightning.readers.gap_codes import check_gap_codes, find_gap_rules
 from ckb_lightning.readers.group_categories import pool_categories_of_one_group
 from ckb_lightning.readers.labels import encode_labels
 from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.repeated_ids import find_repeated_ids, has_other_ids, reading_without
 from ckb_lightning.readers.schemas import infer_schema, input_schema
 
 #: The fraction of the source that is held out by default, to show any loss of accuracy there.
@@ -98,6 +100,7 @@ class DomainPair(PairSplitter):
         target_image_root: str | os.PathLike | None = None,
         text_column: str | None = None,
         categorical_columns: str | list[str] | None = None,
+        numeric_columns: str | list[str] | None = None,
         missing_values: list[str | int | float] | None = None,
         encoding: str | None = None,
         delimiter: str | None = None,
@@ -156,6 +159,7 @@ class DomainPair(PairSplitter):
                 not the source's.
             text_column: The column of a table that holds texts. Other columns are used beside it.
             categorical_columns: Columns of codes, which would otherwise be read as numbers.
+            numeric_columns: Columns of measurements, which would otherwise be left out as ids.
             missing_values: Words or codes for a missing number or label, in place of NA and the
                 like.
             encoding: The encoding of text that is neither UTF-8 nor UTF-16. By default it is
@@ -234,6 +238,9 @@ class DomainPair(PairSplitter):
 
         with recording_warnings(self.warnings):
             domain = self._read(role, options)
+            if role == "source" and (other_ids := self._ids_new_in_target(domain, options)):
+                options = replace(options, notes=[], **reading_without(other_ids, domain, options))
+                domain = self._read(role, options)
             if classes:
                 schema = replace(input_schema(domain, task), outputs=list(classes))
             else:
@@ -244,6 +251,7 @@ class DomainPair(PairSplitter):
                 # This writes the scaling into the schema. ``raw_arrays`` says that the backbone is
                 # the user's own module, which takes arrays as they are.
                 learn_scaling(schema, domain, held_out, raw_arrays=isinstance(backbone, nn.Module))
+                schema.gap_rules = find_gap_rules(domain, schema, options.missing_values)
             # Later data is read with the same label column, delimiter and so on.
             schema.reading = options.remembered_settings() | domain.reading
             if schema.kind == "images":
@@ -482,6 +490,27 @@ class DomainPair(PairSplitter):
         prepared = prepare_rows(source, skip_unreadable=False)  # Only images can be unreadable.
         _, validation = self._hold_out(source, prepared, labels)
         return validation.indices
+
+    def _ids_new_in_target(self, source: Domain, options: ReadOptions) -> list[Field]:
+        """Return the source's repeated ids of which the target has other values, with a warning."""
+        repeated_ids = find_repeated_ids(source, options)
+        if not repeated_ids or self.target is None:
+            return []
+
+        schema = input_schema(source, options.task)
+        schema.reading |= options.remembered_settings()
+        # The target is read again later, and gives its warnings then.
+        with recording_warnings([]), warnings.catch_warnings(action="ignore"):
+            target = self._read("target", self.read_options("target").for_model(schema))
+
+        other_ids = [field for field in repeated_ids if has_other_ids(target, source, field)]
+        for field in other_ids:
+            warn(
+                f"The column '{field.name}' is no input, as it seems to be an id that several rows "
+                f"share, and {target.name} has other ids. To keep it, name it in "
+                f"{setting('numeric_columns')} or {setting('categorical_columns')}."
+            )
+        return other_ids
 
     def _ignore_time_columns(self, source: Domain, schema: Schema) -> None:
         """Have a new model ignore the dates and counters that the target lies outside of."""

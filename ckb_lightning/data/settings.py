@@ -27,6 +27,7 @@ _NAME_LIST_SETTINGS = (
     "label_column",
     "exclude_columns",
     "categorical_columns",
+    "numeric_columns",
     "missing_values",
     "filter_values",
 )

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from ckb_lightning.core.schema import Schema
+from ckb_lightning.readers.numbers import USUAL_CODES
 
 #: For each of an encoder's attributes, the name of its buffer, which checkpoints store. Existing
 #: checkpoints call the log scales "knees", so a property gives that buffer its name in the code.
 _STORED_NAMES = {
+    "gap_rules": "gap_rules",
     "mean": "mean",
     "std": "std",
     "log_scales": "knees",
@@ -30,14 +32,16 @@ _STORED_NAMES = {
 class Encoder(nn.Module):
     """A layer that scales rows column by column, or images and signals channel by channel.
 
-    In order, it takes the logarithm of skewed columns, standardises, zeroes the ignored columns
-    and projects. A step whose buffer is empty is skipped, so a new ``Encoder`` is the identity.
+    In order, it fills gap codes, takes the logarithm of skewed columns, standardises, zeroes the
+    ignored columns and projects. A step whose buffer is empty is skipped, so a new ``Encoder`` is
+    the identity.
 
     Args:
         persistent: Whether the buffers that are not empty belong to the ``state_dict``. Otherwise
             a ``Schema`` keeps their values.
 
     Attributes:
+        gap_rules: Which codes such as -9999 are gaps, and their fill, (columns, 3). See ``Schema``.
         mean: What is subtracted from each column.
         std: What each column is then divided by.
         log_scales: Each column's log scale s, by which x becomes sign(x) log(1 + |x| / s). A column
@@ -53,6 +57,7 @@ class Encoder(nn.Module):
         [[1.0, -2.0]]
     """
 
+    gap_rules: Tensor
     mean: Tensor
     std: Tensor
     ignored: Tensor
@@ -80,6 +85,8 @@ class Encoder(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         """Return the scaled batch."""
+        if len(self.gap_rules):
+            values = self._fill_gap_codes(values)
         if len(self.log_scales):
             values = self._log_skewed_columns(values)
         if len(self.mean):
@@ -132,6 +139,7 @@ class Encoder(nn.Module):
                 are divided by the schema's ``scale``. That is their typical deviation, or 1 if
                 their size is moderate already.
         """
+        self.set(gap_rules=np.array(schema.gap_rules))
         if schema.own_units:
             self.set(mean=schema.mean, std=schema.std, log_scales=schema.log_scales)
         elif rescales and schema.scale != 1:
@@ -151,6 +159,14 @@ class Encoder(nn.Module):
         if len(self.ignored):
             columns = columns | self.ignored.cpu().numpy()
         self.set(ignored=columns)
+
+    def _fill_gap_codes(self, values: Tensor) -> Tensor:
+        low_code, high_code, fill = self.gap_rules.unbind(1)
+        is_far = (values <= low_code) | (values >= high_code)
+        is_gap = torch.zeros_like(is_far)
+        for code in USUAL_CODES:  # An export has no operator that tests them all at once.
+            is_gap = is_gap | (values == float(code))
+        return torch.where(is_gap & is_far, fill, values)
 
     def _log_skewed_columns(self, values: Tensor) -> Tensor:
         is_skewed = self.log_scales > 0

@@ -53,6 +53,7 @@ from ckb_lightning.readers.python_objects import as_array, check_same_index
 _READ_SETTINGS = (
     "exclude_columns",
     "categorical_columns",
+    "numeric_columns",
     "missing_values",
     "allow_leakage",
     "decimal",

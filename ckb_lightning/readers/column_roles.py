@@ -59,7 +59,8 @@ def split_inputs_and_labels(
 
     # Positions count the columns that the user sees, so they are resolved before any is dropped.
     labels_by_position = _label_columns_by_position(frame, options)
-    # This call only checks that a source has those columns.
+    # These calls only check that a source has those columns.
+    _columns_named_by("numeric_columns", options.numeric_columns, path, frame, options)
     _columns_named_by("categorical_columns", options.categorical_columns, path, frame, options)
     frame = frame.drop(columns=_unused_columns(path, frame, options))
 

@@ -49,6 +49,8 @@ class Domain:
         fields: For each input column of a table, how it becomes numbers.
         unused: The names of the table's columns that were found unusable or are ids. Later data may
             have them without a warning.
+        running_numbers: The cells, (rows,), of each unused column of a new source that was taken
+            for an id by its values alone.
         first_label: 0 or 1, the label of the first class, if a feature file's labels index its
             class names. Otherwise it is None.
         folders: For a list of images with one folder for each class, the class of each folder. A
@@ -85,6 +87,7 @@ class Domain:
     labels_are_folders: bool = False
     fields: list[Field] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
+    running_numbers: dict[str, np.ndarray] = field(default_factory=dict)
     first_label: int | None = None
     folders: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

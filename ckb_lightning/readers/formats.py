@@ -23,6 +23,7 @@ from ckb_lightning.readers.arrays import are_images, from_arrays
 from ckb_lightning.readers.digits import read_demo
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.folders import read_folder
+from ckb_lightning.readers.id_columns import check_no_measurement_is_lost
 from ckb_lightning.readers.images import ImageRows, is_image_name
 from ckb_lightning.readers.labels import unlabel_missing_classes
 from ckb_lightning.readers.lists import is_image_list, read_image_list
@@ -88,6 +89,7 @@ def read(data: object, options: ReadOptions) -> Domain:
     is_new_source = options.is_source and options.learns_encoding  # There is no model yet.
     if is_new_source:
         leaks.check_leaks(domain, options)
+        check_no_measurement_is_lost(domain)
     domain.notes = list(dict.fromkeys(options.notes))  # Each note once, in order.
     return domain
 
@@ -132,6 +134,18 @@ def is_table(data: object, options: ReadOptions) -> bool:
         if not path.is_file() and not path.is_dir():
             return path.suffix.lower() in _TABLE_SUFFIXES
         return _detect_format(path, options) == "table"
+    except (InputError, OSError):
+        return False
+
+
+def is_libsvm_file(data: object, options: ReadOptions) -> bool:
+    """Return whether the data is the path of a libsvm file. Any fault is left to ``read``."""
+    if not isinstance(data, str | os.PathLike):
+        return False
+
+    path = Path(data).expanduser()
+    try:
+        return path.is_file() and _detect_format(path, options) == "libsvm"
     except (InputError, OSError):
         return False
 

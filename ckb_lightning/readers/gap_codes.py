@@ -1,8 +1,9 @@
-"""Refuse data in which a column or a channel has a gap code, such as -9999, that is not named.
+"""Deal with gap codes, such as -9999, that the user has not named.
 
-A few rows with such a code are left out as outliers. But if it is common, it sets the column's
-scale, and every model but the trees then loses what the true values say. Only the user can tell a
-code from a value, so the fit stops and asks.
+A few rows with such a code are left out of training as outliers, and the model reads their codes as
+gaps when it predicts. But if a code is common in the source, it sets the column's scale, and every
+model but the trees then loses what the true values say. It may then be a true value too, so the fit
+stops and asks.
 """
 
 from collections.abc import Sequence
@@ -27,6 +28,10 @@ _MIN_DISTANCE = 10
 _MIN_OTHER_VALUES = 10
 #: The search goes by a random sample of the source with about this many cells.
 _SAMPLE_CELLS = 2**22
+#: Wider vectors that share one unit are embeddings, pixels or spectra, and not typed-in columns.
+_MAX_PLAIN_TABLE_WIDTH = 100
+#: No usual code is as large as this.
+_BEYOND_ALL_CODES = 1e10
 
 
 def check_gap_codes(source: Domain, schema: Schema, missing_values: Sequence[str] | None) -> None:
@@ -61,6 +66,50 @@ def check_gap_codes(source: Domain, schema: Schema, missing_values: Sequence[str
                     f"stands for a gap, {remedy}. If it is a true value, add "
                     f"{setting('missing_values', [])}."
                 )
+
+
+def find_gap_rules(
+    source: Domain, schema: Schema, missing_values: Sequence[str] | None
+) -> list[list[float]]:
+    """Return a schema's ``gap_rules``, once it has its scaling and its fills.
+
+    A usual code counts as a gap in a column of numbers if it lies far from all that the source has
+    there. An empty list of ``missing_values`` says that every value is a true one.
+    """
+    are_all_values_true = missing_values is not None and not missing_values
+    # An array has its fills in the schema, and a table in its fields. A column with an offset has
+    # had that subtracted from its codes too.
+    fills = dict(enumerate(schema.fills))
+    for field in schema.fields:
+        if field.kind == "number" and not field.offset:
+            fills[schema.columns.index(field.name)] = field.fill
+    is_table = schema.own_units or len(fills) <= _MAX_PLAIN_TABLE_WIDTH
+    if are_all_values_true or not fills or not is_table:
+        return []
+
+    rules = []
+    for index, cells in enumerate(source.rows.encoded_columns().T):
+        if index in fills:
+            rules.append([*_nearest_far_codes(cells), fills[index]])
+        else:
+            rules.append([-_BEYOND_ALL_CODES, _BEYOND_ALL_CODES, 0.0])
+    return rules
+
+
+def _nearest_far_codes(cells: np.ndarray) -> tuple[float, float]:
+    """Return the first usual codes that lie far below and far above a column's other values.
+
+    They are stored in place of the column's extremes, which would be single rows' cells.
+    """
+    codes = np.array(USUAL_CODES, dtype=np.float32)
+    values = cells[~np.isin(cells, codes)].astype(float)
+    if not len(values) or np.ptp(values) == 0:  # The column has no scale to judge by.
+        return -_BEYOND_ALL_CODES, _BEYOND_ALL_CODES
+
+    reach = _MIN_DISTANCE * np.ptp(values)
+    below = codes[codes < values.min() - reach].max(initial=-_BEYOND_ALL_CODES)
+    above = codes[codes > values.max() + reach].min(initial=_BEYOND_ALL_CODES)
+    return float(below), float(above)
 
 
 def check_signal_gap_codes(name: Path, signals: np.ndarray, options: ReadOptions) -> None:

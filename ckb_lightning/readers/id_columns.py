@@ -2,13 +2,17 @@
 
 An id holds whole numbers that all differ. So may a measurement, such as an income, so an id must
 also be named like one, or be a *running number*: its values lie so close together that a
-measurement would have repeated one. The order of the rows plays no part.
+measurement would have repeated one. The order of the rows plays no part in that.
 """
 
 import re
 
 import numpy as np
 import pandas as pd
+
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.spelling import setting
+from ckb_lightning.readers.domain import Domain
 
 #: The fewest rows in which a running number is sought. With fewer, the pattern may be chance.
 _MIN_ROWS = 30
@@ -27,6 +31,10 @@ _MIN_ROWS_PER_GAP = 20
 _LARGEST_EXACT_FLOAT = 2.0**53
 #: So many rows of an array rule out nearly every column that is no id, and quickly.
 _SCREENING_ROWS = 200
+
+#: A label follows a column if this many bins of the column explain this share of its variance.
+_N_BINS = 10
+_MIN_EXPLAINED_VARIANCE = 0.5
 
 
 def id_columns(frame: pd.DataFrame) -> list[str]:
@@ -57,6 +65,33 @@ def has_id_column(values: np.ndarray) -> bool:
         if gaps is not None and _is_running_number(gaps):
             return True
     return False
+
+
+def check_no_measurement_is_lost(source: Domain) -> None:
+    """Refuse to leave out a running number that may be what a regression's label depends on.
+
+    Doses in steps of 5 and one row for each year look like a numbering too. Plain row numbers,
+    which go up by 1 from near 0, are not asked about. Nor is a classification, as labelled rows
+    are so often numbered class by class.
+    """
+    if source.labels is None or source.has_class_labels:
+        return
+    for name, cells in source.running_numbers.items():
+        step = np.gcd.reduce((cells - cells.min()).astype(np.int64))
+        is_row_number = step == 1 and cells.min() <= np.ptp(cells)
+        if not is_row_number and _follow(source.labels, cells):
+            raise InputError(
+                f"The column '{name}' of {source.name} may only number the rows, but the label "
+                f"follows it. If it is a measurement, name it in {setting('numeric_columns')}. "
+                f"Otherwise drop it with {setting('exclude_columns')}."
+            )
+
+
+def _follow(labels: np.ndarray, cells: np.ndarray) -> bool:
+    """Return whether the means in a few bins of a column explain most of any output's variance."""
+    values = pd.DataFrame(labels)
+    bin_means = values.groupby(pd.qcut(cells, _N_BINS, labels=False)).transform("mean")
+    return bool((bin_means.var() > _MIN_EXPLAINED_VARIANCE * values.var()).any())
 
 
 def is_named_like_id(name: str) -> bool:

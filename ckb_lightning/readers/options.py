@@ -54,6 +54,7 @@ class ReadOptions:
         label_columns: The names of a table's label columns, or their positions, such as "-1".
         exclude_columns: The columns to drop.
         categorical_columns: The columns that hold categories, even if they look like numbers.
+        numeric_columns: The columns that hold measurements, even if they look like ids.
         id_column: The column that names the rows, and is no input.
         group_column: The column that says which rows belong together, and is no input.
         weight_column: The column that says how much each source row counts, and is no input.
@@ -116,6 +117,7 @@ class ReadOptions:
     label_columns: Sequence[str] = ()
     exclude_columns: Sequence[str] = ()
     categorical_columns: Sequence[str] = ()
+    numeric_columns: Sequence[str] = ()
     id_column: str | None = None
     group_column: str | None = None
     weight_column: str | None = None
@@ -271,5 +273,6 @@ class ReadOptions:
         """Return the case-folded names of the columns that a setting or the model asks for."""
         names = [*self.label_columns, *self.categorical_columns, self.id_column, self.text_column]
         names += [self.group_column, self.weight_column, self.series_column, self.time_column]
+        names += self.numeric_columns
         names += [source_field.name for source_field in self.fields]
         return {name.casefold() for name in names if name}

@@ -85,7 +85,7 @@ def outlier_warnings(domain: Domain, outliers: dict[int, int], schema: Schema | 
         if columns:
             messages.append(
                 f"{len(columns)} column(s) vary over five times as much in {domain.name} as in the "
-                f"source, and drown out the rest once they are scaled: {short_list(columns)}. "
+                f"source: {short_list(columns)}. "
                 f"Check their units, or drop them with {setting('exclude_columns')}."
             )
     return messages
@@ -228,8 +228,8 @@ def _describe_outliers(domain: Domain, outliers: dict[int, int]) -> str:
         cells.append(f"item {domain.item_name(row)} (column {_column_name(domain, column)})")
     return (
         f"{len(outliers)} row(s) of {domain.name} have wild values: {short_list(cells)}. Items "
-        "count from 0, below any header. They are not trained on, and their predictions and "
-        "confidence mean nothing. Check them for a wrong unit or a code for missing."
+        "count from 0, below any header. They are not trained on. In a table, a code such as -9999 "
+        "is predicted as a gap, and any other value as it stands. Check them for a wrong unit."
     )
 
 

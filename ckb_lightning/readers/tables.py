@@ -52,8 +52,6 @@ from ckb_lightning.readers.unnamed_recordings import refuse_unnamed_recordings
 
 #: How many rows are read for a quick look at what a table holds.
 PREVIEW_ROWS = 50
-#: A repeated id with more values than this more likely names people than a few kinds or sites.
-_MANY_IDS = 20
 
 
 def read_frame(path: Path, options: ReadOptions, n_rows: int | None = None) -> pd.DataFrame:
@@ -222,6 +220,8 @@ def _read_inputs(
     if options.tabular:  # The caller takes every column as a value, as the estimators do.
         return _vector_domain(path, inputs, options)
     if image_column := find_image_column(inputs, options):
+        if other_columns := inputs.columns.drop(image_column).tolist():
+            options.notes.append(f"not used beside the images: {short_list(other_columns)}")
         return _image_domain(path, inputs[image_column], options)
     if text_column := find_text_column(inputs, options):
         return _text_domain(path, inputs, text_column, options)
@@ -246,7 +246,6 @@ def _vector_domain(
     if ids:
         options.notes.append(f"left out, as they only number the rows: {short_list(ids)}")
     _warn_of_shuffled_running_numbers(path, inputs[ids])
-    _warn_of_repeated_ids(path, inputs.drop(columns=ids), options)
     # A column that is empty, or has only rare texts, gets no field.
     fields, matrix = learn_and_encode(path, inputs.drop(columns=ids), options)
 
@@ -262,6 +261,9 @@ def _vector_domain(
         columns=column_names(fields),
         fields=fields,
         unused=_columns_without_field(inputs, fields),
+        running_numbers={
+            name: inputs[name].to_numpy(float) for name in ids if not is_named_like_id(name)
+        },
     )
 
 
@@ -311,20 +313,8 @@ def _warn_of_shuffled_running_numbers(path: Path, ids: pd.DataFrame) -> None:
         if not is_named_like_id(name) and not cells.is_monotonic_increasing:
             warn(
                 f"The column '{name}' of {path} is left out, as it seems to number the rows. If it "
-                "is a measurement, such as a rank, add 0.5 to it in both domains. Otherwise name "
-                f"it in {setting('exclude_columns')}."
-            )
-
-
-def _warn_of_repeated_ids(path: Path, inputs: pd.DataFrame, options: ReadOptions) -> None:
-    """Warn of each input that is named like an id and has many values, as it may name people."""
-    for name, cells in inputs.items():
-        may_be_group = is_named_like_id(name) and name.casefold() not in options.named_columns()
-        if may_be_group and _MANY_IDS < cells.nunique() < len(cells):
-            warn(
-                f"The column '{name}' of {path} is an input, and seems to be an id that several "
-                f"rows share. If later data has other ids, name it as {setting('group_column')}. "
-                f"If it has the same ones, name it in {setting('categorical_columns')}."
+                f"is a measurement, such as a rank, name it in {setting('numeric_columns')}. "
+                f"Otherwise name it in {setting('exclude_columns')}."
             )
 
 

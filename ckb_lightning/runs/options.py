@@ -85,6 +85,7 @@ _NAME_FLAG_HELP = {
     "label_column": "A table's label column, by name or place, or in regression several.",
     "exclude_columns": "A table's columns to leave out.",
     "categorical_columns": "Columns of codes, which would otherwise be read as numbers.",
+    "numeric_columns": "Columns of measurements, which would otherwise be left out as ids.",
     "missing_values": "Words or codes for a missing number or label, in place of NA and the like.",
 }
 #: The flags whose value is a class, or a dict that names some.

@@ -1,10 +1,12 @@
-"""A code such as -9999 that is common in a column of the source."""
+"""A code such as -9999 that no setting names."""
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 
-from ckb_lightning import AdaptiveRegressor, InputError, PairedDataModule
+from ckb_lightning import AdaptiveClassifier, AdaptiveRegressor, InputError, PairedDataModule
+from ckb_lightning.export import export
 
 
 def readings(code, n_coded):
@@ -66,3 +68,35 @@ def test_a_label_that_is_the_only_negative_one_is_refused_however_wide_the_other
     table, labels = readings(0, n_coded=0)
     with pytest.raises(InputError, match="the label -999"):
         AdaptiveRegressor().fit(table, (1000 * labels).mask(labels.index < 9, -999))
+
+
+def ratings(as_array):
+    """Return a model of ratings from 1 to 5 and of prices up to 2,000, and some of its rows."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"rating": rng.integers(1, 6, 300), "price": rng.uniform(0, 2000, 300)})
+    labels = table.rating + table.price / 500 + rng.normal(size=300) > 5
+    rows = table.to_numpy(float) if as_array else table.astype(float)
+    return AdaptiveClassifier(random_state=0).fit(rows, labels), table[:4].astype(float)
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_a_code_far_from_the_sources_values_is_predicted_as_a_gap(as_array):
+    model, rows = ratings(as_array)
+
+    def probabilities(**cells):
+        changed = rows.assign(**cells)
+        return model.predict_proba(changed.to_numpy() if as_array else changed)
+
+    for code in (-99, 999, -9999):
+        np.testing.assert_allclose(probabilities(rating=code), probabilities(rating=np.nan))
+    np.testing.assert_allclose(probabilities(price=9999), probabilities(price=10_000), atol=1e-3)
+    assert not np.allclose(probabilities(rating=-9998), probabilities(rating=np.nan), atol=0.05)
+
+
+@pytest.mark.slow
+def test_an_export_reads_a_far_code_as_a_gap_too():
+    model, rows = ratings(as_array=False)
+    export(model, "model.onnx")
+    coded = rows.assign(rating=-9999).to_numpy("float32")
+    (exported,) = onnxruntime.InferenceSession("model.onnx").run(None, {"inputs": coded})
+    np.testing.assert_allclose(exported, model.predict_proba(rows.assign(rating=np.nan)), atol=1e-4)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ckb_lightning import InputError, PairedDataModule
+from ckb_lightning import AdaptiveRegressor, InputError, PairedDataModule
 from ckb_lightning.readers.formats import choose_config
 from ckb_lightning.readers.options import ReadOptions
 from tests.readers.helpers import read_source, small_table
@@ -71,5 +71,25 @@ def test_a_text_beside_a_shuffled_running_number_is_read_as_a_text():
 def test_a_column_that_may_be_a_rank_is_left_out_with_a_warning():
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"rank": rng.permutation(300), "x": rng.normal(size=300)})
-    with pytest.warns(UserWarning, match=r"'rank' .* is left out.*add 0.5"):
+    with pytest.warns(UserWarning, match=r"'rank' .* is left out.*numeric_columns"):
         PairedDataModule((table, table.x > 0), table + 1).setup()
+
+
+def dose_table(doses):
+    rng = np.random.default_rng(0)
+    response = np.sin(np.arange(len(doses)) / 30) + 0.1 * rng.normal(size=len(doses))
+    return pd.DataFrame({"dose": doses, "x": rng.normal(size=len(doses))}), response
+
+
+@pytest.mark.parametrize("doses", [5 * np.arange(200), np.arange(1800, 2000)])
+def test_a_running_number_that_a_value_follows_is_asked_about_and_can_be_kept(doses):
+    table, response = dose_table(doses)
+    with pytest.raises(InputError, match=r"'dose'.*numeric_columns.*exclude_columns"):
+        AdaptiveRegressor().fit(table, response)
+    model = AdaptiveRegressor(numeric_columns=["dose"], random_state=0).fit(table, response)
+    assert model.score(table, response) > 0.9
+
+
+def test_plain_row_numbers_are_left_out_though_the_values_follow_them():
+    model = AdaptiveRegressor().fit(*dose_table(np.arange(200)))
+    assert model.predictor_.schema.columns == ["x"]

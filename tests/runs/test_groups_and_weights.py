@@ -153,8 +153,31 @@ def test_the_class_counts_follow_the_weights():
         PairedDataModule(without_b, table[["x"]], weight_column="w").setup()
 
 
-def test_an_id_that_rows_share_is_pointed_out():
-    table, labels, people = visits(60, seed=0)
-    table = table.assign(patient_id=people)
-    with pytest.warns(UserWarning, match="'patient_id'.*group_column"):
-        PairedDataModule((table, labels), table + 1).setup()
+def patients(seed):
+    """Return ten rows of each of 60 patients, whose id alone tells their label in one table."""
+    rng = np.random.default_rng(seed)
+    ids = np.repeat(rng.choice(100_000, 60, replace=False), 10)
+    table = pd.DataFrame({"patient_id": ids, "a": rng.normal(size=600), "b": rng.normal(size=600)})
+    return table, np.repeat(rng.random(60) < 0.5, 10)
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_repeated_id_that_the_target_lacks_names_the_groups(as_text):
+    (source, labels), (target, _) = patients(0), patients(1)
+    labels[::10] = ~labels[::10]  # An id that decides every label would be refused as a leak.
+    if as_text:
+        source, target = (
+            x.assign(patient_id=x.patient_id.map("p{}".format)) for x in (source, target)
+        )
+    with pytest.warns(UserWarning, match="'patient_id' is no input"):
+        model = AdaptiveClassifier(random_state=0).fit(source, labels, X_target=target)
+    assert model.predictor_.schema.columns == ["a", "b"]
+    assert model.diagnosis_.estimate.accuracy < 0.65
+    assert len(model.predict(target)) == 600
+
+
+def test_a_repeated_id_stays_an_input_if_the_target_has_it_or_a_setting_names_it():
+    (source, labels), (target, _) = patients(0), patients(1)
+    same_ids = PairedDataModule((source, labels), target.assign(patient_id=source.patient_id))
+    named = PairedDataModule((source, labels), target, numeric_columns="patient_id")
+    assert same_ids.schema.columns == named.schema.columns == ["patient_id", "a", "b"]
