@@ -198,8 +198,9 @@ def _adapt_with_source(
     _install_model(unadapted, result.unadapted)
     model = result.model if recipe.adapts else result.unadapted
     _install_model(predictor, model)
-    _warn_of_floor(model, target_vectors)
     predictor.estimates.unadapted_error = unadapted.estimates.error
+    if _leans_on_floor(model, target_vectors):
+        _withhold_expected_errors(predictor.estimates, unadapted.estimates)
 
     # If no row of the source was held out, only cross-validation can score the model on it.
     # The digest keeps a later validation from holding out rows that the model has learnt.
@@ -349,18 +350,27 @@ def _install_model(predictor: Predictor, model: Adaptation) -> None:
     predictor.estimates = estimates
 
 
-def _warn_of_floor(model: Adaptation, target: Tensor) -> None:
-    """Warn if keeping a regression's predictions at zero moves them by more than their error."""
+def _leans_on_floor(model: Adaptation, target: Tensor) -> bool:
+    """Return whether keeping a regression's predictions at 0 moves them by over their error."""
     if model.floor is None or model.error is None:
-        return
+        return False
     sample = target[:_FLOOR_CHECK_ROWS]
     lifts = model.scores(sample) - replace(model, floor=None).scores(sample)
-    if (lifts.mean(0) > model.error).any():
-        warn(
-            "Many predictions would be well below zero, and are set to zero, as no label of the "
-            "source is negative. If the target's values can be, give some negative ones as "
-            f"{setting('target_labels')}."
-        )
+    return bool((lifts.mean(0) > model.error).any())
+
+
+def _withhold_expected_errors(*all_estimates: FitEstimates) -> None:
+    """Drop a regression's estimates, which hold only if the target has no negative value."""
+    warn(
+        "Many predictions would be well below zero, and are set to zero, as no label of the source "
+        "is negative. Only labels can show whether that is right, so there is no estimate and no "
+        "interval. If the target's values can be negative, give some such as "
+        f"{setting('target_labels')}."
+    )
+    for estimates in all_estimates:
+        estimates.error = estimates.unadapted_error = None
+        estimates.deviation = []
+        estimates.error_profiles = []
 
 
 def _stored_floor(floor: Tensor | None) -> list[float] | None:

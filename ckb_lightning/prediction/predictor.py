@@ -389,8 +389,8 @@ class Predictor(nn.Module):
         profiles = self.estimates.interval_profiles()
         if not profiles:
             raise InputError(
-                "An interval needs a model from method/recommended, or a random sample of "
-                f"labels as {setting('target_labels')}."
+                "An interval needs a model from method/recommended that has an estimate of its "
+                f"error, or a random sample of labels as {setting('target_labels')}."
             )
         multiples = [profile.multiple(coverage) for profile in profiles]
         return IntervalRule(profiles, multiples, self.lowest_values)

@@ -88,11 +88,11 @@ def _reason_for_missing_estimate(predictor: Predictor, training: Training) -> st
         return "with open_set nothing shows how many of the unknown rows were missed"
     if not training.has_source:
         return "with no source there are no labelled rows to check the model on"
-    if training.uses_recommended_method:
-        # The sentence names two causes, as nothing records which applied. The diagnosis withholds a
-        # regression's estimated error if columns look damaged, as by a change of units.
-        return "the target has too few rows without a label, or its columns look damaged"
-    return "only method/recommended always gives one"
+    if training.uses_recommended_method and predictor.estimates.adaptation is None:
+        return "the target has too few rows without a label"
+    if training.uses_recommended_method:  # A column looks damaged, or the floor at 0 is in doubt.
+        return "of what the warnings say about the target"
+    return "this method gave none, though method/recommended usually does"
 
 
 def _describe_effect_of_adapting(

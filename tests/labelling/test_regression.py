@@ -111,12 +111,13 @@ def test_a_profile_of_normal_errors_gives_the_normal_quantiles(coverage):
     np.testing.assert_allclose(radii, norm.interval(coverage, scale=points)[1], rtol=0.05)
 
 
-def test_predictions_that_the_floor_lifts_far_get_a_warning_and_a_negative_label_lifts_it():
+def test_predictions_that_the_floor_lifts_far_get_no_estimate_and_a_negative_label_lifts_it():
     inputs = np.random.default_rng(0).uniform(0, 10, (400, 2))
     labels = abs(inputs[:, 0] + 0.1 * np.sin(40 * inputs[:, 1]))
     target = inputs - [8, 0]
     with pytest.warns(UserWarning, match="well below zero"):
-        fit((inputs, labels), target, allow_leakage=True)
+        unlabelled = fit((inputs, labels), target, allow_leakage=True)
+    assert "mae" not in unlabelled.diagnosis_.expected
     model = AdaptiveRegressor(allow_leakage=True, random_state=0)
     model.fit(inputs, labels, X_target=target, y_target=dict(enumerate(target[:5, 0])))
     assert abs(model.predict(target) - target[:, 0]).mean() < 1
