@@ -7,6 +7,7 @@ trained on, or the *target*, whose own labels only score the model and may be ab
 """
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
@@ -251,7 +252,8 @@ def _add_class_labels(
         domain.labels = class_labels(labels)  # Each becomes text, or None if it is blank or NaN.
         return
 
-    names = class_labels(_declared_class_names(dataset))
+    declared_names, labels = _shared_class_names(domain.name, dataset, labels)
+    names = class_labels(declared_names)
     if len(names) <= labels.max():  # Too few names, so the classes go by their numbers.
         names = class_labels(range(labels.max() + 1))
     # Every negative label is clipped to ``UNLABELLED``, -1, which picks the None after the names.
@@ -259,23 +261,88 @@ def _add_class_labels(
     domain.classes = list(names)
 
 
+def _shared_class_names(
+    name: str, dataset: MapDataset, labels: np.ndarray
+) -> tuple[list[str], np.ndarray]:
+    """Return a dataset's class names, if it has any, and its labels as indices into them.
+
+    Each part of a ``ConcatDataset`` numbers its own classes, so they are matched by name.
+
+    Args:
+        name: How messages refer to the dataset.
+        dataset: The dataset, which may be made of parts.
+        labels: The class index that each sample gives, (samples,). A negative one stays as it is.
+
+    Raises:
+        InputError: If the parts have different classes, which cannot be matched.
+    """
+    parts, part_of_sample = _split_into_parts(dataset)
+    names_by_part = [list(class_labels(_declared_class_names(part))) for part in parts]
+    first_names = names_by_part[0]
+    if all(names == first_names for names in names_by_part):
+        return first_names, labels
+
+    different_lists = {tuple(names) for names in names_by_part if names}
+    if len(different_lists) == 1:  # Nothing suggests that the numbers clash.
+        warn(
+            f"Only some parts of {name} name their classes, so all the labels are taken as "
+            "numbers. They must mean the same in every part."
+        )
+        return [], labels
+
+    refusal = InputError(
+        f"The parts of {name} have different classes, which cannot be matched by name. Give every "
+        "part the same 'classes' and numbers, or join plain datasets that each name their classes."
+    )
+    # If only some names are numbers, one part probably writes 0 and 1 for another's cat and dog.
+    are_numbered = {all(entry.isdigit() for entry in map(str, names)) for names in different_lists}
+    if len(are_numbered) > 1 or not _gives_labels_of_parts(dataset):
+        raise refusal
+
+    all_names = list(dict.fromkeys(chain.from_iterable(names_by_part)))
+    index_of_name = {class_name: index for index, class_name in enumerate(all_names)}
+    shared_labels = labels.astype(np.int64)
+    for part, names in enumerate(names_by_part):
+        is_labelled_in_part = (part_of_sample == part) & (labels >= 0)
+        part_labels = labels[is_labelled_in_part]
+        if (part_labels >= len(names)).any():
+            raise refusal
+        shared_indices = np.array([index_of_name[class_name] for class_name in names], np.int64)
+        shared_labels[is_labelled_in_part] = shared_indices[part_labels]
+    return all_names, shared_labels
+
+
+def _split_into_parts(dataset: Any) -> tuple[list[object], np.ndarray]:
+    """Return the datasets inside any ``Subset`` and ``ConcatDataset``, and each sample's part."""
+    if isinstance(dataset, Subset):
+        parts, part_of_sample = _split_into_parts(dataset.dataset)
+        return parts, part_of_sample[np.asarray(dataset.indices, np.int64)]
+    if not isinstance(dataset, ConcatDataset):
+        return [dataset], np.zeros(len(dataset), np.int64)
+
+    parts = []
+    part_numbers = []
+    for member in dataset.datasets:
+        member_parts, part_of_sample = _split_into_parts(member)
+        part_numbers.append(len(parts) + part_of_sample)
+        parts += member_parts
+    return parts, np.concatenate(part_numbers)
+
+
+def _gives_labels_of_parts(dataset: object) -> bool:
+    """Return whether a dataset's parts are joined by no subclass, which might renumber labels."""
+    if isinstance(dataset, Subset):
+        return type(dataset) is Subset and _gives_labels_of_parts(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        return type(dataset) is ConcatDataset and all(map(_gives_labels_of_parts, dataset.datasets))
+    return True
+
+
 def _declared_class_names(dataset: object) -> Iterable[object]:
     """Return a dataset's class names in the order of their indices, or an empty list.
 
     They come from ``class_to_idx`` or else from ``classes``, as torchvision's datasets have them.
     """
-    if isinstance(dataset, Subset):
-        return _declared_class_names(dataset.dataset)
-    if isinstance(dataset, ConcatDataset):
-        names_by_part = [list(_declared_class_names(part)) for part in dataset.datasets]
-        first_names, *other_names = names_by_part
-        if all(names == first_names for names in other_names):
-            return first_names
-        # A ConcatDataset has no class names of its own, so the code below returns an empty list.
-        warn(
-            "The parts of the ConcatDataset name their classes differently, so their labels are "
-            "taken as numbers. To match classes by name, pass the parts as a list of sources."
-        )
     if getattr(dataset, "target_transform", None) is not None:  # It may renumber the classes.
         return []
 

@@ -69,6 +69,9 @@ def parse_libsvm(path: Path, text: str, options: ReadOptions) -> FeatureArrays:
     if options.width:  # The format has no count of columns, so files may differ in width.
         n_rows, width = features.shape
         if width > options.width:
-            warn(f"{path} has indices from {options.width} up. They are new, and ignored.")
+            warn(
+                f"{path} has indices from {options.width} up, which are ignored, as the model has "
+                f"only {options.width} columns."
+            )
         features.resize(n_rows, options.width)
     return FeatureArrays(features, labels)

@@ -11,7 +11,7 @@ one data set as a reader returns it, and its ``items`` are the names of its rows
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,7 @@ from ckb_lightning.core.errors import MULTI_LABEL_REMEDY, InputError, warn
 from ckb_lightning.core.spelling import regression_setting
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import SUFFIXES, ImageRows
-from ckb_lightning.readers.labels import class_labels, natural_key, value_labels
+from ckb_lightning.readers.labels import class_key, class_labels, natural_key, value_labels
 from ckb_lightning.readers.listed_paths import folder_key, locate_images
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text_files import read_text
@@ -113,50 +113,116 @@ def match_classes_by_folder(domain: Domain, options: ReadOptions) -> None:
     This applies only where each class has a folder of its own. The classes are put in the order of
     their folders, so that a list trains the same model as the folders themselves would. And if the
     source's list says ``cat/1.jpg 0`` but this one says ``cat/9.jpg 1``, the source's label wins.
+    This list's own labels then mean nothing to the model, so a folder that the source lacks becomes
+    a class under the folder's name.
 
     Args:
         domain: Listed images with class labels. Its ``classes`` and ``folders`` are set, and its
-            ``labels`` are replaced if the source's list gave the same folders other labels.
+            ``labels`` are replaced if the source's list gave any of its folders another label.
         options: Their ``folders`` hold the source's label for each folder, by its ``folder_key``:
-            its name without regard to letter case and separators. They are empty while the source
-            itself is read.
+            its name without regard to letter case and separators. They are empty while the first
+            source is read.
+
+    Raises:
+        InputError: If the folders do not show which of the source's classes a label means.
     """
     assert domain.labels is not None and domain.items is not None
-    image_folders = [os.path.dirname(_with_forward_slashes(item)) for item in domain.items]
-    class_folders = _class_folders(image_folders, domain.labels)
-    if class_folders is None:
+    image_folders = [_folder_name(item) for item in domain.items]
+    label_of_folder = _class_folders(image_folders, domain.labels)
+    if not label_of_folder:
         return
-    domain.classes = [label for _, label in class_folders]
 
-    label_of_folder = {folder_key(name): label for name, label in class_folders}
-    if len(label_of_folder) < len(class_folders):  # Two folders have the same ``folder_key``.
-        return
-    domain.folders = label_of_folder
-
-    source_label_of_folder = options.folders
-    source_has_every_folder = label_of_folder.keys() <= source_label_of_folder.keys()
-    if not source_has_every_folder:
-        return
-    if any(source_label_of_folder[key] != label for key, label in label_of_folder.items()):
+    if _disagrees_with_source(label_of_folder, options.folders):
+        matched = _labels_by_source(domain.name, list(label_of_folder), options.folders)
         warn(
             f"{domain.name} numbers its class folders unlike the source. They are matched by name."
         )
-        keys = (folder_key(os.path.basename(folder)) for folder in image_folders)
-        domain.labels = class_labels(source_label_of_folder[key] for key in keys)
+        new_labels = {label: matched[folder] for folder, label in label_of_folder.items()}
+        domain.labels = class_labels(new_labels.get(label) for label in domain.labels)
+        label_of_folder = matched
+    else:
+        _check_no_number_is_reused(domain.name, label_of_folder, options.folders)
+
+    domain.classes = list(label_of_folder.values())
+    domain.folders = {folder_key(folder): label for folder, label in label_of_folder.items()}
 
 
-def _class_folders(image_folders: list[str], labels: np.ndarray) -> list[tuple[str, str]] | None:
-    """Return each class as (the name of its folder, its label), sorted by the folders' names.
+def _folder_name(entry: str) -> str:
+    """Return the name of the folder that directly holds a listed image."""
+    folder = os.path.dirname(_with_forward_slashes(entry))
+    return os.path.basename(folder)
 
-    It is None unless every image has a label, and folders and labels correspond one to one.
+
+def _class_folders(image_folders: list[str], labels: np.ndarray) -> dict[str, str]:
+    """Return the label of each folder, in the order of the folders' names.
+
+    It is empty unless the folders and labels of the labelled images correspond one to one.
     """
     pairs = set(zip(image_folders, labels, strict=True))
-    is_one_to_one = len(pairs) == len(set(image_folders)) == len(set(labels))
-    if None in labels or not is_one_to_one:
-        return None
-    class_folders = [(os.path.basename(folder), label) for folder, label in pairs]
+    labelled_pairs = [(folder, label) for folder, label in pairs if label is not None]
+    n_folders = len({folder_key(folder) for folder, _ in labelled_pairs})
+    n_classes = len({label for _, label in labelled_pairs})
+    if not len(labelled_pairs) == n_folders == n_classes:
+        return {}
     # "a2" comes before "a10", as it does among the classes of a folder of images.
-    return sorted(class_folders, key=lambda name_and_label: natural_key(name_and_label[0]))
+    return dict(sorted(labelled_pairs, key=lambda pair: natural_key(pair[0])))
+
+
+def _disagrees_with_source(
+    label_of_folder: Mapping[str, str], source_folders: Mapping[str, str]
+) -> bool:
+    """Return whether the source has any of a list's folders under another label."""
+    for folder, label in label_of_folder.items():
+        source_label = source_folders.get(folder_key(folder), label)
+        if class_key(source_label) != class_key(label):
+            return True
+    return False
+
+
+def _labels_by_source(
+    list_name: str, folders: list[str], source_folders: Mapping[str, str]
+) -> dict[str, str]:
+    """Return the source's label for each folder, or the folder's own name if the source lacks it.
+
+    Raises:
+        InputError: If a folder would then share its label with another class.
+    """
+    taken_labels = {class_key(label) for label in source_folders.values()}
+    label_of_folder: dict[str, str] = {}
+    for folder in folders:
+        label = source_folders.get(folder_key(folder))
+        if label is None and class_key(folder) not in taken_labels:
+            label = folder
+        if not label or label in label_of_folder.values():
+            raise InputError(
+                f"{list_name} numbers its class folders unlike the source, and its folder "
+                f"'{folder}' cannot be matched by name. Give each class one label in every list."
+            )
+        label_of_folder[folder] = label
+    return label_of_folder
+
+
+def _check_no_number_is_reused(
+    list_name: str, label_of_folder: Mapping[str, str], source_folders: Mapping[str, str]
+) -> None:
+    """Refuse a list that shares folders with the source, and gives a new folder a source's number.
+
+    The folder may be a new class, or the source's under another name. A list that shares no folder
+    has its own way of naming them, so its labels stand.
+    """
+    new_folders = [folder for folder in label_of_folder if folder_key(folder) not in source_folders]
+    if len(new_folders) == len(label_of_folder):
+        return
+
+    source_folder_of_label = {class_key(label): key for key, label in source_folders.items()}
+    for folder in new_folders:
+        label = class_key(label_of_folder[folder])
+        if label.isdigit() and label in source_folder_of_label:
+            raise InputError(
+                f"{list_name} gives the label {label} to the folder '{folder}', and the source "
+                f"gives it to '{source_folder_of_label[label]}'. If they are one class, name the "
+                "folders alike. If not, give this one a label that the source does not use."
+            )
 
 
 def _parse_lines(path: Path, options: ReadOptions) -> tuple[list[str], list[str], list[int]]:

@@ -23,6 +23,7 @@ from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Field
 from ckb_lightning.core.tasks import task_of_raw_labels
 from ckb_lightning.readers.domain import ArrayRows, Domain, Rows
+from ckb_lightning.readers.formats import is_libsvm_file
 from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.labels import (
     class_key,
@@ -30,6 +31,7 @@ from ckb_lightning.readers.labels import (
     natural_key,
     values_in_output_order,
 )
+from ckb_lightning.readers.numbers import is_missing
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.schemas import check_labelled, input_schema
 from ckb_lightning.readers.sparse import SparseRows
@@ -43,6 +45,9 @@ MAX_SOURCES = 64
 #: A pair (inputs, labels) in a list counts as a source only if it has at least this many rows. A
 #: shorter pair is taken for one sample, whose input and label happen to be equally long.
 _MIN_ROWS_OF_PAIR = 4
+#: A column that the first source drops stays dropped if it has more different values than this
+#: fraction of the rows, as it then holds ids or free text, and does not merely lack values.
+_MAX_DISTINCT_FRACTION = 0.5
 
 
 class Sources(list[object]):
@@ -87,7 +92,7 @@ def read_sources(
     Args:
         sources: What ``as_sources`` returned, with at least one entry.
         options: How to read them. If they hold a model's fields, those give the form. Otherwise the
-            first source does, with the categories of all the others added.
+            first source does, with the categories and filled columns of the others added.
         reader: The function that reads one source.
 
     Returns:
@@ -159,41 +164,126 @@ def _read_in_form_of_first(
     options: ReadOptions,
     reader: Callable[[Source, ReadOptions], Domain],
 ) -> list[Domain]:
-    """Read several sources so that all have the inputs of the first.
+    """Read several sources so that all have the same inputs and the same labels for a folder.
 
-    Tables are read twice: once to collect the categories of all, and once to encode them by those.
+    The first gives the form, and the others complete it. Tables and libsvm files are therefore read
+    twice: once to find their columns and categories, and once to be encoded by those of all.
     """
-    domains = [reader(sources[0], options)]
+    first = reader(sources[0], options)
     # The schema records the first source's form, and ``for_model`` turns it into options below.
-    schema = input_schema(domains[0], options.task)
+    schema = input_schema(first, options.task)
 
     has_encoded_columns = any(field.kind != "text" for field in schema.fields)
-    # Arrays and images have no fields, and a text's field has no categories. They are read once.
-    if has_encoded_columns:
-        other_fields: list[Field] = []
-        for source in sources[1:]:
-            other_fields += reader(source, options).fields
-        schema.fields = [_merge_field(field, other_fields) for field in schema.fields]
-        domains.clear()  # The first has to be read again too.
+    is_table = has_encoded_columns or options.text_column is not None
+    if is_table:
+        tables = [first, *(reader(source, options) for source in sources[1:])]
+        schema.fields = _shared_fields(sources, tables, options, reader)
+    elif schema.kind == "vectors":
+        # A libsvm file has no count of columns, and ends with the last one that it uses.
+        libsvm_files = [source for source in sources[1:] if is_libsvm_file(source, options)]
+        shapes = [reader(source, options).rows.shape for source in libsvm_files]
+        schema.shape = max([schema.shape, *shapes])
 
+    domains = []
+    if not is_table and schema.shape == first.rows.shape:
+        domains.append(first)  # It has the final form already.
+
+    folders = {**options.folders, **first.folders}
     # ``for_model`` gives options for unlabelled data, but these sources still need their labels.
     options = replace(options.for_model(schema), is_source=True)
-    unread_sources = sources[len(domains) :]
-    return domains + [reader(source, options) for source in unread_sources]
+    for source in sources[len(domains) :]:
+        domain = reader(source, replace(options, folders=folders))
+        folders = domain.folders | folders  # Each list of images is matched to all before it.
+        domains.append(domain)
+    return domains
 
 
-def _merge_field(field: Field, other_fields: Sequence[Field]) -> Field:
-    """Return the first source's field for a column, with the categories of the others added.
+def _shared_fields(
+    sources: Sequence[Source],
+    tables: Sequence[Domain],
+    options: ReadOptions,
+    reader: Callable[[Source, ReadOptions], Domain],
+) -> list[Field]:
+    """Return the fields by which all of several tables are encoded.
+
+    They are the first table's. A column for which it has too few values to give a field, as when it
+    is empty, gets that of the next table that has one.
+
+    Args:
+        sources: The tables as the user gave them.
+        tables: Each of them, as it was read by fields of its own.
+        options: How they were read.
+        reader: The function that reads one source.
+    """
+    all_fields = [field for table in tables for field in table.fields]
+    field_of_column: dict[str, Field] = {}
+    for field in all_fields:
+        field_of_column.setdefault(field.name.casefold(), field)
+
+    # For each table, the cells of those columns that only other tables have a field for.
+    unused_columns = []
+    for source, table in zip(sources, tables, strict=True):
+        names = field_of_column.keys() - {field.name.casefold() for field in table.fields}
+        cells_options = options.for_model(input_schema(table, options.task))
+        unused_columns.append(_read_columns(source, names, cells_options, reader))
+
+    fields = list(tables[0].fields)
+    for name, cells in unused_columns[0].items():
+        is_like_id = cells.nunique() > _MAX_DISTINCT_FRACTION * len(cells)
+        if not is_like_id and field_of_column[name].kind != "text":
+            fields.append(field_of_column[name])
+
+    columns_with_gaps = set()
+    for columns in unused_columns:
+        for name, cells in columns.items():
+            if is_missing(cells, options.missing_values).any():
+                columns_with_gaps.add(name)
+    return [
+        _merge_field(field, all_fields, has_gaps=field.name.casefold() in columns_with_gaps)
+        for field in fields
+    ]
+
+
+def _read_columns(
+    source: Source,
+    names: set[str],
+    options: ReadOptions,
+    reader: Callable[[Source, ReadOptions], Domain],
+) -> dict[str, pd.Series]:
+    """Return a table's cells in those of some columns that it has, by their case-folded names.
+
+    The ``options`` must be those of a target, as a source does not keep its cells.
+    """
+    if not names:
+        return {}
+    table = reader(source, options).raw_table
+    if table is None:
+        return {}
+    return {name.casefold(): table[name] for name in table if name.casefold() in names}
+
+
+def _merge_field(field: Field, all_fields: Sequence[Field], has_gaps: bool) -> Field:
+    """Return one source's field for a column, with the categories of the others added.
 
     A *flagged* field has a further encoded column that marks its missing cells. The result is
     flagged if the field of any source is.
+
+    Args:
+        field: The field to complete.
+        all_fields: The fields of every source.
+        has_gaps: Whether a source that has no field for the column has missing cells in it.
     """
     categories = set(field.categories)
     flagged = field.flagged
-    for other in other_fields:
+    for other in all_fields:
         if other.name.casefold() == field.name.casefold() and other.kind == field.kind:
             categories.update(other.categories)
             flagged = flagged or other.flagged
+
+    if has_gaps and field.kind == "category":
+        categories.add("")  # The category of a missing cell.
+    elif has_gaps and field.kind != "text":
+        flagged = True
     return replace(field, categories=sorted(categories), flagged=flagged)
 
 
@@ -208,9 +298,11 @@ def _join_domains(domains: list[Domain]) -> Domain:
 
     items = []
     notes = []
+    folders: dict[str, str] = {}
     for name, domain in zip(names, domains, strict=True):
         items += [f"{domain.item_name(row)} of {name}" for row in range(len(domain))]
         notes += [f"{os.path.basename(name)}: {note}" for note in domain.notes]
+        folders = domain.folders | folders
     lengths = [len(domain) for domain in domains]
 
     joined = replace(
@@ -223,6 +315,7 @@ def _join_domains(domains: list[Domain]) -> Domain:
         source_indices=np.repeat(np.arange(len(domains)), lengths),
         # The first source's masks of missing cells would be too short for the joined rows.
         missing_cells={},
+        folders=folders,
     )
     # Every source has these or none has. A group's name means the same group in all of them.
     if first.groups is not None:

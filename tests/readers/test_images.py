@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 
 from ckb_lightning import InputError, PairedDataModule
@@ -272,3 +273,86 @@ def test_a_folder_of_recordings_is_explained():
     Path("s/dog/bark.WAV").touch()
     with pytest.raises(InputError, match=r"audio files, such as dog/bark.WAV.*\.npz"):
         read("s", OPTIONS)
+
+
+def numbered_list(name, *classes):
+    """Write a folder of images for each class, and a list that numbers them in this order."""
+    write_images(Path(name), 2, classes=classes)
+    paths = sorted(Path(name).rglob("*.png"))
+    lines = [f"{path} {classes.index(path.parent.name)}\n" for path in paths]
+    Path(f"{name}.txt").write_text("".join(lines))
+    return f"{name}.txt"
+
+
+def folders_and_labels(domain):
+    folders = [Path(path).parent.name for path in domain.rows.paths]
+    return set(zip(folders, domain.labels, strict=True))
+
+
+def test_a_target_list_with_a_further_folder_is_matched_by_name():
+    source = numbered_list("a", "cat", "dog")
+    target = numbered_list("b", "bird", "cat", "dog")
+    with pytest.warns(InputWarning, match="matched by name"):
+        domain = PairedDataModule(source, target).domain("target")
+    assert folders_and_labels(domain) == {("bird", "bird"), ("cat", "0"), ("dog", "1")}
+
+
+def test_a_partly_labelled_table_of_images_is_matched_by_name():
+    source = numbered_list("a", "cat", "dog")
+    write_images(Path("b"), 2, classes=("cat", "dog"))
+    lines = "path,label", "b/cat/cat_0.png,1", "b/cat/cat_1.png,", "b/dog/dog_0.png,0"
+    Path("b.csv").write_text("\n".join(lines))
+    with pytest.warns(InputWarning, match="matched by name"):
+        domain = PairedDataModule(source, "b.csv").domain("target")
+    assert domain.labels.tolist() == ["0", None, "1"]
+
+
+def test_each_source_list_is_matched_to_all_before_it():
+    sources = [
+        numbered_list("a", "cat", "dog"),
+        numbered_list("b", "cat", "dog", "fox"),
+        numbered_list("c", "fox", "bird"),
+    ]
+    data = PairedDataModule(sources, numbered_list("target", "bird", "fox"))
+    with pytest.warns(InputWarning, match="matched by name"):
+        source, target = data.domain("source"), data.domain("target")
+    assert folders_and_labels(source) == {("cat", "0"), ("dog", "1"), ("fox", "2"), ("bird",) * 2}
+    assert folders_and_labels(target) == {("fox", "2"), ("bird", "bird")}
+    assert data.schema.outputs == ["0", "1", "2", "bird"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (("cat", "dog"), ("cat", "fox"), "label 1 to the folder 'fox'"),
+        (("1", "2"), ("0", "1", "2"), "folder '0' cannot be matched"),
+    ],
+)
+def test_lists_whose_folders_leave_a_class_in_doubt_are_refused(first, second, message):
+    with pytest.raises(InputError, match=message):
+        PairedDataModule([numbered_list("a", *first), numbered_list("b", *second)]).setup()
+
+
+def test_lists_that_share_no_folder_keep_their_labels():
+    data = PairedDataModule(numbered_list("a", "cat", "dog"), numbered_list("b", "Katze", "Hund"))
+    assert folders_and_labels(data.domain("target")) == {("Katze", "0"), ("Hund", "1")}
+
+
+def image_folder(name, *classes):
+    write_images(Path(name), 1, classes=classes)
+    return ImageFolder(name)
+
+
+def test_the_parts_of_a_concat_dataset_are_matched_by_their_class_names():
+    both = image_folder("a", "cat", "dog") + image_folder("b", "bird", "cat", "dog")
+    assert read(both, OPTIONS).labels.tolist() == ["cat", "dog", "bird", "cat", "dog"]
+    nested = Subset(both, [3, 2]) + image_folder("c", "fox")
+    assert read(nested, OPTIONS).labels.tolist() == ["cat", "bird", "fox"]
+
+
+def test_a_concat_dataset_whose_classes_cannot_be_matched_is_refused():
+    pets = image_folder("a", "cat", "dog")
+    unnamed = ImageFolder("a", target_transform=lambda label: 1 - label)
+    for other in (image_folder("b", "0", "1"), image_folder("c", "bird", "cat") + unnamed):
+        with pytest.raises(InputError, match="cannot be matched by name"):
+            read(pets + other, OPTIONS)

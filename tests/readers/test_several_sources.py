@@ -1,5 +1,7 @@
 """Reading a list of sources as one domain."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ from torchvision.datasets import ImageFolder
 from ckb_lightning import InputError, PairedDataModule
 from ckb_lightning.readers.several_sources import as_sources
 from tests.helpers import clusters, write_images
+from tests.readers.helpers import NOISE, small_table
 
 
 @pytest.mark.usefixtures("tiny_tables")
@@ -54,3 +57,41 @@ def test_sources_may_hold_signals_of_different_lengths():
     signals = [np.ones((2, length)) for length in range(20, 28)]
     source = (signals, np.arange(8) % 2)
     assert len(as_sources([source, source])) == 2
+
+
+@pytest.mark.parametrize("sources", [["narrow.svm", "wide.svm"], ["wide.svm", "narrow.svm"]])
+def test_libsvm_sources_get_the_width_of_the_widest(sources):
+    Path("narrow.svm").write_text("0 1:1\n1 2:1\n")
+    Path("wide.svm").write_text("0 1:1\n1 9:7\n")
+    rows = PairedDataModule(sources).domain("source").rows
+    assert rows.shape == [10]
+    assert rows.take(np.arange(4))[:, 9].sum() == 7
+
+
+@pytest.mark.filterwarnings("ignore:The column 'v'")
+@pytest.mark.parametrize(
+    ("cells", "columns"),
+    [
+        (NOISE, {"v", "v missing"}),
+        (np.resize(list("ppqq"), 60), {"v=", "v=p", "v=q"}),
+        (np.resize(["2024-01-01"] * 2 + ["2024-01-02"] * 2, 60), {"v days", "v missing"}),
+    ],
+)
+def test_a_column_that_is_empty_in_one_source_is_kept_in_either_order(cells, columns):
+    small_table(v=np.nan).to_csv("empty.csv", index=False)
+    small_table(v=cells).to_csv("filled.csv", index=False)
+    for sources in (["empty.csv", "filled.csv"], ["filled.csv", "empty.csv"]):
+        assert set(PairedDataModule(sources).schema.columns) == {"x", *columns}
+
+
+def test_a_column_beside_texts_is_kept_if_only_a_later_source_varies():
+    texts = [f"the review number {number}" for number in range(60)]
+    first = small_table(review=texts).assign(x=1.0)
+    second = small_table(review=texts)
+    assert PairedDataModule([first, second], text_column="review").schema.columns == ["x"]
+
+
+def test_the_first_sources_ids_do_not_return_with_a_later_source():
+    first = small_table(id=np.arange(60))
+    second = small_table(id=np.arange(60) // 6)
+    assert PairedDataModule([first, second]).schema.columns == ["x"]
