@@ -22,11 +22,20 @@ from ckb_lightning.reports.fit import WrittenReport
 
 #: At most this many classes get metrics of their own, counting from the first.
 _MAX_CLASSES = 200
+#: The pictures from which a row's cell can be read: this one plots each target row's true label.
+_PICTURES_OF_CELLS = ("predicted_values",)
+#: The data settings whose values are cells.
+_SETTINGS_OF_CELLS = ("filter_values",)
 
 
 def wandb_loggers(loggers: Iterable[Logger]) -> list[WandbLogger]:
     """Return those of the loggers that log to W&B."""
     return [logger for logger in loggers if isinstance(logger, WandbLogger)]
+
+
+def without_cells(data_settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the data's settings for a logger, without those that quote cells."""
+    return {name: value for name, value in data_settings.items() if name not in _SETTINGS_OF_CELLS}
 
 
 def run_identity(model: AdaptationModule, data: DomainPair | None) -> dict[str, str]:
@@ -68,7 +77,8 @@ def send_fit(logger: WandbLogger, report: WrittenReport, log_report: bool) -> No
     Args:
         logger: The logger of the fit's W&B run.
         report: What the fit wrote to its folder.
-        log_report: Whether to send ``report.html`` too, which shows rows of the target.
+        log_report: Whether to send ``report.html`` and the picture of predicted values too, which
+            show rows of the target.
     """
     summary = report.summary
 
@@ -91,7 +101,8 @@ def send_fit(logger: WandbLogger, report: WrittenReport, log_report: bool) -> No
         logger.log_metrics(_per_class_metrics(report.findings))
 
     for name, path in report.pictures.items():
-        logger.log_image(f"pictures/{name}", [str(path)])
+        if log_report or name not in _PICTURES_OF_CELLS:
+            logger.log_image(f"pictures/{name}", [str(path)])
     if log_report and report.page is not None:
         _send_page(logger, "report", report.page)
 

@@ -1,9 +1,10 @@
 """Building a command's loggers from settings, sending results to them, and ending their W&B runs.
 
 W&B is Weights & Biases. In a parsed ``trainer.logger``, each logger is still a ``class_path`` with
-arguments, and its ``dict_kwargs`` are those that ``WandbLogger`` passes on to ``wandb.init``.
+arguments.
 """
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,8 +34,9 @@ def build_loggers(description: object) -> list[Logger]:
         parsed = parser.parse_object({"logger": description})
     except ArgumentError as error:
         raise parser_error(error) from error
-    keep_console_private(parsed.logger)
-    return as_list(parser.instantiate(parsed).logger)
+    loggers = as_list(parser.instantiate(parsed).logger)
+    keep_console_private(loggers)
+    return loggers
 
 
 def log_test(loggers: Sequence[Logger], result: Mapping[str, Any]) -> None:
@@ -82,16 +84,23 @@ def ending_wandb(loggers: Sequence[Logger]) -> Iterator[None]:
             wandb.finish(exit_code=exit_code)
 
 
-def keep_console_private(logger_setting: object) -> None:
-    """Stop W&B from uploading what is printed, as a warning may quote a cell of the data.
+def keep_console_private(loggers: Sequence[Logger]) -> None:
+    """Stop W&B from uploading what is printed or typed, where that may quote a cell of the data.
 
-    This changes a parsed ``trainer.logger`` in place. The user's own choice of ``console`` stays.
+    A warning may quote any cell, and a command line may hold ``filter_values``. This changes the
+    loggers in place, and has no effect on a run that has started. The user's own settings stay.
     """
-    for logger_config in wandb_configs(logger_setting):
-        keywords = dict(logger_config.get("dict_kwargs") or {})
-        user_settings = dict(keywords.get("settings") or {})
-        keywords["settings"] = {"console": "off"} | user_settings
-        logger_config["dict_kwargs"] = keywords
+    private_settings: dict[str, object] = {"console": "off"}
+    if any("filter_values" in argument for argument in sys.argv):
+        private_settings["x_disable_meta"] = True  # W&B's metadata includes the command line.
+
+    for logger in tracking.wandb_loggers(loggers):
+        init_arguments = logger._wandb_init  # The logger passes these to ``wandb.init``.
+        user_settings = init_arguments.get("settings") or {}
+        if not isinstance(user_settings, Mapping):  # It is a ``wandb.Settings``.
+            given_names = user_settings.model_fields_set
+            user_settings = {name: getattr(user_settings, name) for name in given_names}
+        init_arguments["settings"] = private_settings | dict(user_settings)
 
 
 def wandb_configs(logger_setting: object) -> list[Namespace]:

@@ -315,7 +315,7 @@ def log_fit(
     Weights & Biases also gets the report's findings, and with ``log_report`` its page.
     """
     for logger in trainer.loggers:
-        logger.log_hyperparams({**model.hparams, **data.hparams})
+        logger.log_hyperparams({**model.hparams, **tracking.without_cells(data.hparams)})
         logger.log_metrics(report.summary["scores"], record.training.steps)
 
     for wandb_logger in tracking.wandb_loggers(trainer.loggers):

@@ -169,8 +169,7 @@ def rebuild_best_checkpoint_callbacks(earlier_run: SavedRun, folder: Path) -> li
 
 def rebuild_wandb_logger(wandb_run: SavedWandbRun, folder: Path) -> WandbLogger:
     """Return a logger that continues a W&B run, and keeps its local files in ``folder``."""
-    # W&B must not upload what is printed, as a warning may quote a cell of the data.
-    init_arguments: dict[str, Any] = {"settings": {"console": "off"}}
+    init_arguments: dict[str, Any] = {}
     if wandb_run["offline"]:
         init_arguments["mode"] = "offline"
     return WandbLogger(

@@ -46,7 +46,7 @@ def write_and_log(settings: dict[str, Any], folder: Path, loggers: Sequence[Logg
         with atomic_write(folder / "config.yaml") as path:
             path.write_text(yaml.safe_dump(settings, sort_keys=False), "utf-8")
     for logger in tracking.wandb_loggers(loggers):
-        logger.log_hyperparams(settings)
+        logger.log_hyperparams(settings | {"data": tracking.without_cells(settings["data"])})
 
 
 def _overwrite_section(section: dict[str, object], values: Mapping[str, object]) -> None:

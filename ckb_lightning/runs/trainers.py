@@ -154,11 +154,10 @@ class SelectThreshold(Callback):
 
 def _user_arguments(resolved: ResolvedSettings) -> dict[str, Any]:
     """Return the Trainer's arguments as the user gave them, with the callbacks in a new list."""
-    # This changes the config in place, so that W&B does not upload what is printed.
-    keep_console_private(resolved.config.trainer.logger)
     with as_input_errors():
         arguments = resolved.instantiate_arguments("trainer")
     arguments["callbacks"] = as_list(arguments["callbacks"])
+    keep_console_private(as_list(arguments["logger"]))
     return arguments
 
 
@@ -196,6 +195,7 @@ def _add_default_logger(arguments: dict[str, Any], folder: Path, earlier_run: Sa
     earlier_wandb = earlier_run.get("wandb")
     if arguments["logger"] is None and earlier_wandb:
         arguments["logger"] = resumption.rebuild_wandb_logger(earlier_wandb, folder)
+        keep_console_private(as_list(arguments["logger"]))
     elif arguments["logger"] in (None, True):
         arguments["logger"] = CSVLogger(folder, name="", version="")  # It makes no subfolder.
 

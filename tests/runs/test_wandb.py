@@ -3,12 +3,14 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 import torch
 import wandb
 from lightning.pytorch.loggers import WandbLogger
 
+from ckb_lightning.runs.loggers import keep_console_private
 from tests.helpers import PAPER, ckb, fit_command, quiet_run, summary
 
 
@@ -110,3 +112,41 @@ def test_a_fit_on_images_of_many_bands_sends_its_pictures(bands, monkeypatch):
     monkeypatch.setattr(WandbLogger, "log_image", lambda _, name, images: sent.append(name))
     fit_command(Path("source"), Path("target"), *PAPER, "--config=wandb", "--pictures=true")
     assert any(name.startswith("pictures/") for name in sent)
+
+
+@pytest.mark.parametrize(
+    ("settings", "console"),
+    [
+        (None, "off"),
+        (wandb.Settings(quiet=True), "off"),
+        ({"console": "wrap"}, "wrap"),
+        (wandb.Settings(console="wrap"), "wrap"),
+    ],
+    ids=range(4),
+)
+def test_a_logger_object_captures_the_console_only_on_request(settings, console):
+    logger = WandbLogger(settings=settings)
+    keep_console_private([logger])
+    assert logger._wandb_init["settings"]["console"] == console
+
+
+@pytest.mark.slow
+def test_wandb_gets_no_cell_without_log_report(monkeypatch):
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(80, 3)), columns=["a", "b", "label"])
+    table.to_csv("s.csv", index=False)
+    (table + 0.1).assign(who="Ada Lovelace").to_csv("t.csv", index=False)
+    monkeypatch.setattr("sys.argv", ["fit.py", "--data.filter_values", "Ada Lovelace"])
+    pictures = []
+    monkeypatch.setattr(WandbLogger, "log_image", lambda _, name, images: pictures.append(name))
+
+    logger = WandbLogger(mode="offline", save_dir=Path.cwd())
+    data = {"filter_column": "who", "filter_values": ["Ada Lovelace"]}
+    settings = {"source": "s.csv", "target": "t.csv", "data": data, "pictures": True}
+    quiet_run("regression", trainer={"logger": logger}, **settings).fit()
+    console = logger.experiment.settings.console
+    wandb.finish()
+
+    (record,) = Path("wandb").glob("offline-run-*/*.wandb")
+    assert console == "off"
+    assert pictures == ["pictures/domains"]
+    assert b"Ada Lovelace" not in record.read_bytes()
