@@ -41,7 +41,7 @@ from ckb_lightning.readers.label_units import describe_other_scale
 from ckb_lightning.readers.labels import cell_key
 from ckb_lightning.readers.numbers import check_numbers, to_numbers
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.tables import PREVIEW_ROWS, read_frame
+from ckb_lightning.readers.tables import read_frame
 
 #: The path of a table of labels, or the labels themselves by item.
 LabelsInput: TypeAlias = str | os.PathLike[str] | Mapping[Hashable, object] | pd.Series
@@ -176,37 +176,6 @@ def find_new_classes(data: LabelsInput, schema: Schema, options: ReadOptions) ->
         if is_marked_new or (is_repeated and not _resembles_any(name, known_classes)):
             added_classes.append(name)
     return added_classes
-
-
-def check_replaceable(output: Path) -> None:
-    """Check that nothing of the user's is lost if predictions or rows to label go to a path.
-
-    Raises:
-        InputError: If the file there has labels filled in, or is any other table than one of
-            predictions or of rows to label.
-    """
-    path = output.expanduser()
-    if not path.is_file() or path.stat().st_size == 0:
-        return
-
-    # The table's reader looks for the ``label_columns`` to find the header's row. That is the only
-    # reason to name these two here.
-    options = ReadOptions(label_columns=["item", "label"])
-    preview = read_frame(path, options, n_rows=PREVIEW_ROWS)
-    columns = {name.casefold(): name for name in preview}
-    if "label" in columns:
-        labels = read_frame(path, options)[columns["label"]]
-        if labels.notna().any():
-            raise InputError(
-                f"{output} holds labels, which would be lost. Give --output another name."
-            )
-
-    is_our_table = "item" in columns and ("prediction" in columns or "label" in columns)
-    if not is_our_table:
-        raise InputError(
-            f"{output} holds other data than predictions or suggested rows, which would be lost. "
-            "Give --output another name, or delete that file."
-        )
 
 
 def _load_table(

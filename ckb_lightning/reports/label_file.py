@@ -16,9 +16,10 @@ import numpy as np
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.readers.fingerprints import fingerprints
-from ckb_lightning.readers.target_labels import check_replaceable, label_headers
+from ckb_lightning.readers.target_labels import label_headers
 from ckb_lightning.storage.csv_files import csv_writer, escape_formula
 from ckb_lightning.storage.files import StrPath, atomic_write
+from ckb_lightning.storage.own_tables import check_replaceable
 
 
 def write_label_file(path: StrPath, items: Sequence[str], data: DomainPair, chosen: str) -> None:

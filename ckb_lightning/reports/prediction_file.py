@@ -20,9 +20,9 @@ from ckb_lightning.labelling.intervals import IntervalRule
 from ckb_lightning.prediction.predictions import Failures
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.target_labels import check_replaceable
 from ckb_lightning.storage.csv_files import csv_writer, escape_formula
 from ckb_lightning.storage.files import StrPath, atomic_write
+from ckb_lightning.storage.own_tables import check_replaceable
 
 
 class PredictionFile:
