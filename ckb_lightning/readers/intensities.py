@@ -16,9 +16,14 @@ from ckb_lightning.readers.domain import WHITE
 
 #: Values must span this fraction of a pixel range, or it would leave them too few grey levels.
 MIN_FILLED_FRACTION = 0.25
+#: Values suit a pixel range if they pass either end by no more than this fraction of its width.
+RANGE_MARGIN = 0.05
 
 #: Values still fit a range such as 0 to 255 if they pass either end by this fraction of it.
 _OVERSHOOT = 0.01
+#: An image is on another scale if over this fraction of its values do not suit a model's range.
+#: Hot pixels and highlights cover far less.
+_MAX_CLIPPED_FRACTION = 0.25
 #: The values by which an image marks a pixel that has no data.
 _NO_DATA_CODES = (-9999, -32768)
 #: Values of this size or more, of either sign, mark a pixel that has no data.
@@ -34,18 +39,24 @@ def robust_range(values: np.ndarray) -> tuple[float, float]:
 
     Both are NaN if no pixel has data.
     """
+    sample = _sample_values(values)
+    if not sample.size:
+        return math.nan, math.nan
+    lowest, highest = np.quantile(sample, _RANGE_QUANTILES)
+    return float(lowest), float(highest)
+
+
+def _sample_values(values: np.ndarray) -> np.ndarray:
+    """Return the values of the pixels that have data, or for a large image an even sample."""
     has_data = (np.abs(values) < _NO_DATA_MAGNITUDE) & ~np.isin(values, _NO_DATA_CODES)
     usable = values[has_data]
-    if not usable.size:
-        return math.nan, math.nan
 
     stride = usable.size // _QUANTILE_SAMPLE_SIZE
     # The stride is made odd. It is 0 for a small image, and any other even stride would miss at
     # least every second column of an image whose width is even.
     if stride % 2 == 0:
         stride += 1
-    lowest, highest = np.quantile(usable[::stride], _RANGE_QUANTILES)
-    return float(lowest), float(highest)
+    return usable[::stride]
 
 
 def choose_pixel_range(lowest: float, highest: float) -> list[float]:
@@ -100,14 +111,18 @@ def to_grey_levels(values: np.ndarray, pixel_range: Sequence[float]) -> np.ndarr
 
 
 def _check_same_scale(values: np.ndarray, pixel_range: Sequence[float]) -> None:
-    """Refuse an image that is far too dark, or that overshoots by more than the range's width."""
+    """Refuse an image that is far too dark, overshoots by the range's width, or is much clipped."""
     black, white, dimmest_peak = pixel_range
-    lowest, highest = robust_range(values)
+    sample = _sample_values(values)
+    lowest, highest = robust_range(sample)
 
+    margin = RANGE_MARGIN * (white - black)
+    n_clipped = np.count_nonzero((sample < black - margin) | (sample > white + margin))
+    is_much_clipped = n_clipped > _MAX_CLIPPED_FRACTION * sample.size
     is_far_above = highest > 2 * white - black
     is_far_below = lowest < 2 * black - white
     is_too_dark = lowest < highest < dimmest_peak  # An image of one value never counts as dark.
-    if is_far_above or is_far_below or is_too_dark:
+    if is_far_above or is_far_below or is_too_dark or is_much_clipped:
         # The message is a fragment, as the reader of image files quotes it after the file's path.
         raise InputError(
             f"values from {lowest:g} to {highest:g}, where the model reads {black:g} to {white:g}; "

@@ -17,10 +17,8 @@ import numpy as np
 
 from ckb_lightning.readers.alpha_bands import check_no_band_is_taken_for_alpha
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.intensities import MIN_FILLED_FRACTION, choose_pixel_range
+from ckb_lightning.readers.intensities import MIN_FILLED_FRACTION, RANGE_MARGIN, choose_pixel_range
 
-#: Images suit a range if they pass either end of it by no more than this fraction of its width.
-_MARGIN = 0.05
 #: A later image is accepted if its peak, measured from black, is at least the peak of the fit's
 #: darkest image divided by this.
 _DARKER_THAN_DARKEST = 2
@@ -123,7 +121,8 @@ def _suits(pixel_range: Sequence[float], image_ranges: np.ndarray) -> bool:
     width = white - black
     lowest, highest = _overall_range(image_ranges)
 
-    is_inside = lowest >= black - _MARGIN * width and highest <= white + _MARGIN * width
+    margin = RANGE_MARGIN * width
+    is_inside = lowest >= black - margin and highest <= white + margin
     # Images that span only a small part of the range would be left with few of the 256 levels.
     fills_enough = highest - lowest > MIN_FILLED_FRACTION * width
     return is_inside and fills_enough

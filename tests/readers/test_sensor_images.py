@@ -14,6 +14,7 @@ from torchvision.datasets import ImageFolder
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule
 from ckb_lightning.export import export
 from ckb_lightning.readers.formats import read
+from ckb_lightning.readers.intensities import to_grey_levels
 from ckb_lightning.readers.options import ReadOptions
 from tests.helpers import fitted, small_model
 
@@ -200,3 +201,17 @@ def test_several_datasets_share_the_pixel_range_as_folders_do():
     from_folders = PairedDataModule(["a", "b"], target, image_size=16)
     assert seen(from_folders, "source").max() == 1
     np.testing.assert_array_equal(seen(from_datasets, "source"), seen(from_folders, "source"))
+
+
+@pytest.mark.parametrize(("lowest", "highest"), [(4200, 8000), (0, 8000), (-4000, 500)])
+def test_an_image_that_a_models_range_would_largely_clip_is_refused(lowest, highest):
+    with pytest.raises(InputError, match="where the model reads 0 to 4095"):
+        to_grey_levels(lowest + (highest - lowest) * RAMP, [0, 4095, 100])
+
+
+def test_highlights_and_pixels_with_no_data_do_not_count_as_another_scale():
+    values = 4095 * RAMP
+    values[:8] = -9999
+    values[-1] = 8000
+    grey_levels = to_grey_levels(values, [0, 4095, 100])
+    assert grey_levels[[0, 8, 15], 0].tolist() == [0, 128, 255]
