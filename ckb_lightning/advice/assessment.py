@@ -317,7 +317,7 @@ def _check_negative_transfer(estimate: Estimate) -> list[Issue]:
 
     message = (
         f"Adapting may have done harm: it changed {estimate.changed:.0%} of the predictions, "
-        "and other methods find the changes to be for the worse. Try method/recommended."
+        "and the ensemble finds the changes to be for the worse. Try method/recommended."
     )
     return [Issue(code="negative_transfer", message=message)]
 

@@ -145,7 +145,10 @@ class TextEncoder(nn.Module):
         n_tokens = sum(len(encoding) for encoding in encodings)
         n_unknown = sum(encoding.tokens.count("[UNK]") for encoding in encodings)
         if n_unknown > _MAX_UNKNOWN_TOKEN_FRACTION * n_tokens:
-            warn("The encoder does not know the language of some texts. Add --config multilingual.")
+            warn(
+                "The encoder does not know the language of some texts. Fit again with "
+                "--config multilingual."
+            )
 
 
 def describe_tokenizer(transformers: ModuleType, name: str, config: Any) -> dict[str, Any]:
