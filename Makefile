@@ -4,8 +4,12 @@ BIN = $(VENV)/bin
 
 .PHONY: demo docs notebooks test test-quick test-oldest lint
 
+# Trains one network on the source alone and one that adapts, with the same steps and augmentation.
 demo: $(VENV)/.demo
-	$(BIN)/ckb fit --config quickstart
+	rm -rf build/demo
+	$(BIN)/ckb benchmark --config quickstart --seeds 0 --pictures true --output build/demo \
+	  --methods "source_only=recommended --adapt false" "adapted=recommended"
+	@echo "The adapted model's report is" build/demo/runs/*/adapted-*/*/version_0/report.html
 
 # Several tests start Python afresh, and would each compile the package where bytecode is not kept.
 test: $(VENV)/.test
@@ -30,9 +34,10 @@ test-oldest: .venv-oldest/constraints.txt
 	$(PYTHON) -m venv .venv-oldest
 	grep -oE '"[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' $< | sed -E 's/"|\[.*\]//g; s/>=/==/' > $@
 
-docs: $(VENV)/.test
+docs: $(VENV)/.docs
 	$(BIN)/python docs/make_api.py
-	$(BIN)/mkdocs build --config-file .mkdocs.yml
+	rm -rf build/site
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs build/site
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

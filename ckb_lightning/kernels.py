@@ -1,9 +1,13 @@
-"""Kernels for the distances. Each maps two samples to the Gram matrix of both together.
+r"""Kernels for the distances. Each maps two samples to the Gram matrix of both together.
 
-That pooled matrix has the source's rows first, so a distance can read all its blocks from it::
+That pooled matrix has the source's rows first, so a distance can read all its blocks from it:
 
-    K = | K_ss  K_st |
-        | K_ts  K_tt |
+$$
+K = \begin{pmatrix}
+    K_ss & K_st \\
+    K_ts & K_tt
+\end{pmatrix}
+$$
 """
 
 import math
@@ -43,9 +47,9 @@ class Kernel(ABC):
 
 @dataclass(frozen=True)
 class LinearKernel(Kernel):
-    """The linear kernel, k(a, b) = ⟨a - μ, b - μ⟩, where μ is the mean of both samples.
+    """The linear kernel, $k(a, b) = ⟨a - μ, b - μ⟩$, where $μ$ is the mean of both samples.
 
-    Subtracting μ changes no distance, and saves precision.
+    Subtracting $μ$ changes no distance, and saves precision.
 
     Example:
         >>> LinearKernel()(torch.tensor([[1.0]]), torch.tensor([[3.0]])).tolist()
@@ -59,7 +63,7 @@ class LinearKernel(Kernel):
 
 @dataclass(frozen=True)
 class GaussianKernel(Kernel):
-    """The Gaussian kernel, k(a, b) = exp(-‖a - b‖² / bandwidth).
+    """The Gaussian kernel, $k(a, b) = exp(-‖a - b‖² / bandwidth)$.
 
     No gradient flows through the bandwidth.
 

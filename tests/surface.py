@@ -29,12 +29,20 @@ def configs():
     return printed("--help").split("earlier ones:")[1].split("Run '")[0].replace(",", " ").split()
 
 
+def as_printed(call):
+    """Return a signature of the reference as Python prints it: on one line, in single quotes."""
+    unwrapped = call.replace("(\n    ", "(").replace(",\n)", ")").replace("\n    ", " ")
+    return unwrapped.replace('"', "'")
+
+
 def reference():
     """Return the signature of each name in the API reference, or None if it has none."""
     signatures = {}
     for section in (ROOT / "docs/api.md").read_text("utf-8").split("\n## ")[1:]:
-        for name, signature in re.findall(r"^###+ (.*)\n\n(?:`\1(\(.*\))`)?", section, re.M):
-            signatures[f"{section.split()[0]}:{name}"] = signature or None
+        module = section.split()[0]
+        for title, call in re.findall(r"^###+ (.*)\n\n(?:```py\n([^`]*)\n```)?", section, re.M):
+            name = title.replace("\\", "")
+            signatures[f"{module}:{name}"] = as_printed(call).removeprefix(name) or None
     return signatures
 
 

@@ -56,11 +56,14 @@ def conditional_kernel_bures(
     """Return the squared Conditional Kernel Bures distance (Luo and Ren, CVPR 2021, Theorem 2).
 
     CKB is the Bures distance between the two domains' covariance operators of features given
-    labels. So it compares how the features vary within the classes. With K_X and K_Y the Gram
-    matrices of features and labels, H the centring matrix, G = H K H, C Cᵀ = εn (G_Y + εn I)⁻¹
-    and ‖·‖_* the nuclear norm, or the sum of the singular values::
+    labels. So it compares how the features vary within the classes. With $K_X$ and $K_Y$ the Gram
+    matrices of features and labels, $H$ the centring matrix, $G = H K H$,
+    $C Cᵀ = εn (G_Y + εn I)⁻¹$ and $‖·‖_*$ the nuclear norm, or the sum of the singular values:
 
-        ε tr[G_Xˢ (εn I + G_Yˢ)⁻¹] + ε tr[G_Xᵗ (εm I + G_Yᵗ)⁻¹] - 2/√(nm) ‖(H C_t)ᵀ K_Xᵗˢ (H C_s)‖_*
+    $$
+    ε tr[G_X^s (εn I + G_Y^s)⁻¹] + ε tr[G_X^t (εm I + G_Y^t)⁻¹]
+        - 2 ‖(H C_t)ᵀ K_X^ts (H C_s)‖_* / √(nm)
+    $$
 
     The cost is cubic in the number of samples. For whole data sets, use the
     ``ConditionalKernelBures`` metric.
@@ -131,9 +134,11 @@ def kernel_bures(source: Tensor, target: Tensor, *, kernel: Kernel | None = None
     """Return the squared Bures distance between covariance operators in a kernel's space.
 
     This is CKB without the labels (Luo and Ren, 2021, Eq. 7). In the notation of
-    ``conditional_kernel_bures``, with G and K those of the features::
+    ``conditional_kernel_bures``, with $G$ and $K$ those of the features:
 
-        tr[G_s]/n + tr[G_t]/m - 2/√(nm) ‖H K_ts H‖_*
+    $$
+    tr[G_s] / n + tr[G_t] / m - 2 ‖H K_ts H‖_* / √(nm)
+    $$
 
     Args:
         source: The source's features, (n, d).
@@ -168,10 +173,12 @@ def kernel_bures(source: Tensor, target: Tensor, *, kernel: Kernel | None = None
 def bures(source: Tensor, target: Tensor) -> Tensor:
     """Return the squared Bures distance between the two samples' covariance matrices.
 
-    The covariances Σ are normalised by 1/n, and there is no term for the means (Luo and Ren, 2021,
-    Eq. 6). The cost is linear in the number of samples::
+    The covariances $Σ$ are normalised by $1/n$, and there is no term for the means (Luo and Ren,
+    2021, Eq. 6). The cost is linear in the number of samples:
 
-        tr Σ_s + tr Σ_t - 2 tr (Σ_s^½ Σ_t Σ_s^½)^½
+    $$
+    tr[Σ_s] + tr[Σ_t] - 2 tr[(Σ_s^½ Σ_t Σ_s^½)^½]
+    $$
 
     Args:
         source: The source's features, (n, d).
@@ -207,9 +214,12 @@ def bures(source: Tensor, target: Tensor) -> Tensor:
 def mmd(source: Tensor, target: Tensor, *, kernel: Kernel | None = None) -> Tensor:
     """Return the squared maximum mean discrepancy, as the biased estimate.
 
-    MMD is the distance between the two samples' means in a kernel's space. With K the Gram matrix::
+    MMD is the distance between the two samples' means in a kernel's space. With $K$ the Gram
+    matrix:
 
-        mean(K_ss) + mean(K_tt) - 2 mean(K_ts)
+    $$
+    mean(K_ss) + mean(K_tt) - 2 mean(K_ts)
+    $$
 
     Args:
         source: The source's features, (n, d).

@@ -70,9 +70,11 @@ def label_mmd(
 def coral(source: Tensor, target: Tensor) -> Tensor:
     """Return the Deep CORAL loss, which compares covariance matrices (Sun and Saenko, 2016).
 
-    With the covariances Σ normalised by 1/(n - 1), and the Frobenius norm::
+    With the covariances $Σ$ normalised by $1/(n - 1)$, and the Frobenius norm:
 
-        ‖Σ_s - Σ_t‖² / (4d²)
+    $$
+    ‖Σ_s - Σ_t‖² / (4d²)
+    $$
 
     Args:
         source: The source's features, (n, d).

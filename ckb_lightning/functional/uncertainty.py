@@ -14,11 +14,11 @@ def entropy(logits: Tensor, *, multilabel: bool = False) -> Tensor:
     Args:
         logits: A classifier's outputs, (n, classes).
         multilabel: Whether a row may have several labels, each with a sigmoid of its own. The
-            result is then the mean over rows and labels of -p log p - (1 - p) log(1 - p).
+            result is then the mean over rows and labels of $-p log(p) - (1 - p) log(1 - p)$.
 
     Returns:
-        A scalar, from 0 for sure predictions to log(classes) for uniform ones. With ``multilabel``
-        it is at most log(2).
+        A scalar, from 0 for sure predictions to $log(classes)$ for uniform ones. With
+        ``multilabel`` it is at most $log(2)$.
 
     Raises:
         ValueError: If the logits are empty, or no matrix.
@@ -43,9 +43,9 @@ def class_confusion(
 ) -> Tensor:
     """Return the minimum class confusion loss, MCC (Jin et al., 2020).
 
-    Two classes are confused if the same samples give probability to both. With P the softened
-    predictions, the loss is the mean off-diagonal mass of the row-normalised matrix Pᵀ diag(w) P.
-    The weights w = 1 + exp(-entropy) favour sure samples, and are constant in the gradient.
+    Two classes are confused if the same samples give probability to both. With $P$ the softened
+    predictions, the loss is the mean off-diagonal mass of the row-normalised matrix $Pᵀ diag(w) P$.
+    The weights $w = 1 + exp(-entropy)$ favour sure samples, and are constant in the gradient.
 
     Args:
         logits: A classifier's outputs, (n, classes).

@@ -32,10 +32,10 @@ class DANNTerm(LossTerm):
 
     A discriminator learns to tell the domains' features apart, and the features get its gradient
     reversed. The value is the discriminator's binary cross-entropy, with the source as class 1 and
-    both domains weighted equally. It is log 2 if the discriminator only guesses.
+    both domains weighted equally. It is $log(2)$ if the discriminator only guesses.
 
     By default the term starts at the first step. In place of a warm-up, the reversed gradient ramps
-    up by tanh(5 progress).
+    up by $tanh(5 progress)$.
     """
 
     warmups = 0  # The default start, as a multiple of the model's warm-up.
@@ -85,7 +85,7 @@ class CDANTerm(DANNTerm):
     This is ``DANNTerm`` with a discriminator that sees the outer product of predictions and
     features, so that the domains are matched class by class. Past 4,096 entries it sees the product
     of two fixed random projections of width 1,024 instead. Each row is weighted by
-    1 + exp(-entropy), so sure predictions count more.
+    $1 + exp(-entropy)$, so sure predictions count more.
     """
 
     needs_classes = True  # A regression leaves the term out.

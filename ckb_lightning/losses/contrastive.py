@@ -42,9 +42,9 @@ class CANTerm(Labeller):
         start: When the term begins: a share of the run if below 1, otherwise a step. By default it
             follows the model's ``warmup``, in which the model trains on the source alone.
         period: The time between two clusterings of the target, as a share of the run.
-        distance: The paper's D₀. A row is left out unless (1 - cosine) / 2 to its centre is below
-            this. The default turns that filter off.
-        fewest: The paper's N₀. A class is left out unless it keeps more rows than this.
+        distance: The paper's $D_0$. A row is left out unless $(1 - cosine) / 2$ to its centre is
+            below this. The default turns that filter off.
+        fewest: The paper's $N_0$. A class is left out unless it keeps more rows than this.
     """
 
     class_aware = True

@@ -70,7 +70,7 @@ class MSTNTerm(LossTerm):
     """The semantic loss of MSTN (Xie et al., ICML 2018), on the sphere.
 
     The value is the sum of the cosine distances between each class's centroids in the two domains,
-    times tanh(5 progress). Target rows count for their predicted class. The centroids are moving
+    times $tanh(5 progress)$. Target rows count for their predicted class. The centroids are moving
     averages, which keep 0.7 of their last value. By default the term starts at the first step.
     """
 
@@ -105,7 +105,7 @@ class FeatureEntropyTerm(LossTerm):
     """The entropy of the target's predictions, as RSDA uses it (Gu, Sun and Xu, 2020).
 
     Unlike ``EntropyTerm``, it trains only the features and not the model's head, and it ramps up
-    by tanh(5 progress).
+    by $tanh(5 progress)$.
     """
 
     aligns = False

@@ -27,7 +27,7 @@ class SymNetsTerm(LossTerm):
     The term adds a classifier for the source, and the model's own head is the target's. The two
     classifiers learn the source's labels, and together tell the domains apart. The features learn
     to confuse them, class by class on the source and as a whole on the target, and to give sure
-    predictions. The two losses on the target's features ramp up by tanh(5 progress), where
+    predictions. The two losses on the target's features ramp up by $tanh(5 progress)$, where
     progress is the fraction of the run that has passed.
 
     The term takes the place of the model's own loss on the source, and by default starts at the

@@ -118,7 +118,7 @@ class Context:
     def ramp(self) -> float:
         """A factor that phases a loss in. It rises from 0 to nearly 1 over the run.
 
-        It is 2 / (1 + exp(-10 progress)) - 1 (Ganin et al., 2016), or equally tanh(5 progress).
+        It is $2 / (1 + exp(-10 progress)) - 1$ (Ganin et al., 2016), or equally $tanh(5 progress)$.
         """
         return math.tanh(_RAMP_GAMMA / 2 * self.progress)
 

@@ -24,9 +24,11 @@ _SORT_COLUMNS = 3
 class BNM(Metric):
     """The batch nuclear norm of the predictions, scaled to at most 1 (Cui et al., 2020).
 
-    With P the n rows of probabilities, and ‖P‖_* the sum of its singular values::
+    With $P$ the $n$ rows of probabilities, and $‖P‖_*$ the sum of its singular values:
 
-        ‖P‖_* / √(n min(n, classes))
+    $$
+    ‖P‖_* / √(n min(n, classes))
+    $$
 
     The score is 1 for sure predictions that are spread evenly over the classes, so it assumes
     balanced classes. ``update`` takes probabilities (n, classes).
@@ -72,9 +74,12 @@ class BNM(Metric):
 class InformationMaximisation(Metric):
     """The mutual information of inputs and predicted classes, scaled to at most 1.
 
-    The score rewards predictions that are each sure, and that together use every class::
+    The score rewards predictions that are each sure, and that together use every class. With $H$
+    the entropy and $p$ a row's probabilities:
 
-        (entropy of the mean prediction - mean entropy of a prediction) / log(classes)
+    $$
+    (H(mean(p)) - mean(H(p))) / log(classes)
+    $$
 
     It is 0 when every prediction is the same, and assumes balanced classes. ``update`` takes
     probabilities (n, classes).

@@ -1,13 +1,10 @@
-"""The manual's examples give what it shows, its site builds, and its reference is up to date."""
+"""The manual's examples give what it shows, and it explains every issue and logged key."""
 
 import re
-import runpy
 import shutil
 
 import pytest
 from lightning.pytorch.loggers import WandbLogger
-from mkdocs.commands.build import build
-from mkdocs.config import load_config
 
 from ckb_lightning.evaluation.drift import _ADVICE
 from tests.examples import (
@@ -57,17 +54,6 @@ def test_other_output_than_a_page_shows_is_noticed():
     ):
         with pytest.raises(AssertionError):
             check_output("accuracy 80% on 1,000 rows", printed)
-
-
-@pytest.mark.full_training
-def test_the_api_reference_is_that_of_the_docstrings():
-    written = runpy.run_path(str(ROOT / "docs/make_api.py"))["reference"]()
-    assert written == (ROOT / "docs/api.md").read_text("utf-8"), "Run 'make docs'."
-
-
-def test_the_site_builds_with_no_broken_link(tmp_path):
-    build(load_config(str(ROOT / ".mkdocs.yml"), site_dir=str(tmp_path / "site")))
-    assert "ambiguous_shift" in (tmp_path / "site/search/search_index.json").read_text()
 
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=lambda page: page.name)
