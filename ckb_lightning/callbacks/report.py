@@ -48,7 +48,8 @@ class FitReport(Callback):
         folder: Where to write the files.
         pictures: Whether to draw the pictures, and to write ``report.html``.
         probabilities: Whether to give the predictions a column for each class.
-        log_report: Whether to send ``report.html`` to W&B too. It shows rows of the target.
+        log_report: Whether W&B also gets ``report.html`` and the picture of predicted values, which
+            show rows of the target.
 
     Attributes:
         summary: The content of ``summary.json``, on the first process once the fit has ended.

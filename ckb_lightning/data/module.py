@@ -197,8 +197,10 @@ class PairedDataModule(DomainPair, LightningDataModule):
         This overrides a hook of ``DomainPair``, whose constructor makes the result ``settings``.
         """
         # Lightning compares the constructor's arguments with each other, which arrays do not allow.
-        # So those three are ignored at first, and ``update`` then adds their paths, or None.
-        self.save_hyperparameters(dict(settings), ignore=["source", "target", "target_labels"])
+        # So the data is ignored at first, and ``update`` then adds its paths, or None. Loggers get
+        # only what is not ignored, and a filter's values are cells of the user's table.
+        ignored = ["source", "target", "target_labels", "filter_values"]
+        self.save_hyperparameters(dict(settings), ignore=ignored)
         self.hparams.update(settings)
         return self.hparams
 

@@ -151,7 +151,7 @@ def describe_missing_estimate(reason: str) -> str:
 
 def describe_calibration(is_calibrated: bool) -> str:
     if is_calibrated:
-        return "A prediction's confidence can be read as its chance of being right."
+        return "As far as the estimate holds, a prediction's confidence is its chance of being right."
     return "The confidence is not calibrated: do not read it as the chance of being right."
 
 

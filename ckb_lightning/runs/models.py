@@ -57,10 +57,13 @@ def _settings_without_adaptation(model: AdaptationModule) -> dict[str, Any]:
     """Return the arguments that turn a model into the one that does not adapt.
 
     Above a fixed backbone, that is the recommended method with no weight on its pseudo-labels. A
-    network that has to train learns the source alone.
+    network that has to train learns the source alone, with the same augmentation.
     """
     if not model.has_fixed_backbone or type(model) not in MODULES.values():
-        return {"losses": {}, "self_training": None}
+        changes: dict[str, Any] = {"losses": {}, "self_training": None}
+        if model.self_training is not None:  # Without it, the default would be to mirror images.
+            changes["flip"] = bool(model.hparams["flip"])
+        return changes
 
     estimator = None
     if model.self_training is not None:

@@ -180,9 +180,10 @@ def _table_of_scores(
         rows.append([label, *(_format_scores(column, metric.decimals) for column in columns)])
 
     seed_list = ", ".join(str(seed) for seed in any_scores.index)
-    sentences = [
-        f"{metric.title} at the last step; mean ± standard deviation over seeds {seed_list}."
-    ]
+    over_seeds = f"; mean ± standard deviation over seeds {seed_list}"
+    if len(any_scores) == 1:
+        over_seeds = f", with seed {seed_list}"
+    sentences = [f"{metric.title} at the last step{over_seeds}."]
     if superseded_count:
         sentences.append(f"{superseded_count} runs with earlier settings are only in runs.csv.")
 

@@ -6,7 +6,7 @@ import pytest
 from sklearn.inspection import permutation_importance
 
 from ckb_lightning import AdaptiveClassifier
-from tests.helpers import PAPER, ckb, clusters, fit_command, save, summary
+from tests.helpers import PAPER, TINY_IMAGES, ckb, clusters, fit_command, save, summary
 from tests.labelling.test_regression import prices
 
 
@@ -46,6 +46,19 @@ def test_a_backbone_that_learns_names_the_switch_in_place_of_a_gain(image_run):
     run_summary = summary(image_run)
     assert "test/gain" not in run_summary["scores"]
     assert any("--adapt false" in sentence for sentence in run_summary["verdict"])
+
+
+@pytest.mark.parametrize(("method", "mirrors"), [((), False), (PAPER, True)])
+def test_the_switch_keeps_the_methods_augmentation(images, method, mirrors, monkeypatch):
+    flips = set()
+
+    def recording_augment(inputs, strong, flip):
+        flips.add(flip)
+        return inputs
+
+    monkeypatch.setattr("ckb_lightning.modules.module.augment", recording_augment)
+    fit_command(images / "source", images / "target", *TINY_IMAGES, *method, "--adapt", "false")
+    assert flips == {mirrors}
 
 
 def test_a_regression_gives_its_error_beside_the_medians(capsys):

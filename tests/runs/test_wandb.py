@@ -131,7 +131,8 @@ def test_a_logger_object_captures_the_console_only_on_request(settings, console)
 
 
 @pytest.mark.slow
-def test_wandb_gets_no_cell_without_log_report(monkeypatch):
+@pytest.mark.parametrize("method", ["method/recommended", "method/ckb"])
+def test_wandb_gets_no_cell_without_log_report(method, monkeypatch):
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(80, 3)), columns=["a", "b", "label"])
     table.to_csv("s.csv", index=False)
     (table + 0.1).assign(who="Ada Lovelace").to_csv("t.csv", index=False)
@@ -142,11 +143,11 @@ def test_wandb_gets_no_cell_without_log_report(monkeypatch):
     logger = WandbLogger(mode="offline", save_dir=Path.cwd())
     data = {"filter_column": "who", "filter_values": ["Ada Lovelace"]}
     settings = {"source": "s.csv", "target": "t.csv", "data": data, "pictures": True}
-    quiet_run("regression", trainer={"logger": logger}, **settings).fit()
+    quiet_run("regression", method, trainer={"logger": logger}, **settings).fit()
     console = logger.experiment.settings.console
     wandb.finish()
 
     (record,) = Path("wandb").glob("offline-run-*/*.wandb")
     assert console == "off"
-    assert pictures == ["pictures/domains"]
+    assert set(pictures) - {"pictures/curves"} == {"pictures/domains"}
     assert b"Ada Lovelace" not in record.read_bytes()
