@@ -82,9 +82,8 @@ class Problem:
     Attributes:
         source: The source's vectors, (n, width).
         labels: The source's labels, (n, k). They are one-hot classes or standardised values. The
-            ensemble drops any class that has no row before its learners vote. ``source_free.py``
-            has no source, so it passes the target as one, with a classifier's soft predictions
-            as the labels.
+            ensemble drops any class that has no row before its learners vote. In a fit with no
+            source, the target stands in for it, with a classifier's soft predictions as the labels.
         target: The target's vectors, (m, width).
     """
 

@@ -76,7 +76,7 @@ def find_groups(source: Tensor, target: Tensor) -> np.ndarray | None:
     if len(source) < _MIN_ROWS or not len(target):
         return None
     columns = _varied_columns(source)
-    sorted_cells = source[:, columns].T.contiguous().sort(1).values
+    sorted_cells = _sorted_columns(source[:, columns])
     ranks = _rank(source[:, columns], sorted_cells)
 
     probes = _choose_probes(len(source), len(source))
@@ -101,7 +101,7 @@ def similarities_within(rows: Tensor, probes: np.ndarray) -> Tensor:
     A probe's similarity to itself is given as 0, which is the lowest possible.
     """
     cells = rows[:, _varied_columns(rows)]
-    ranks = _rank(cells, cells.T.contiguous().sort(1).values)
+    ranks = _rank(cells, _sorted_columns(cells))
     return _similarities_to_others(ranks, probes)
 
 
@@ -115,18 +115,27 @@ def _similarities_to_others(ranks: _Ranks, probes: np.ndarray) -> Tensor:
 def _varied_columns(source: Tensor) -> Tensor:
     """Return the indices of the columns in which two rows are least often equal."""
     sample = source[:: len(source) // _ROWS_TO_CHOOSE_COLUMNS + 1]
-    ranks = _rank(sample, sample.T.contiguous().sort(1).values)
+    ranks = _rank(sample, _sorted_columns(sample))
     chance_of_equality = (ranks.up_to - ranks.below).mean(1)
     return chance_of_equality.argsort(stable=True)[:_MAX_COLUMNS]
 
 
 def _rank(rows: Tensor, sorted_cells: Tensor) -> _Ranks:
     """Place the cells of ``rows`` (n, columns) among the source's, (columns, source rows)."""
-    cells = rows.T.contiguous()
-    below = torch.searchsorted(sorted_cells, cells)
-    up_to = torch.searchsorted(sorted_cells, cells, right=True).maximum(below + 1)
     n_source_rows = sorted_cells.shape[1]
-    return _Ranks(below / n_source_rows, up_to / n_source_rows)
+    ranks = _Ranks(torch.empty(rows.T.shape), torch.empty(rows.T.shape))
+    for column, source_cells in enumerate(sorted_cells):  # One at a time bounds the memory.
+        cells = rows[:, column].contiguous()
+        below = torch.searchsorted(source_cells, cells)
+        up_to = torch.searchsorted(source_cells, cells, right=True).maximum(below + 1)
+        ranks.below[column] = below / n_source_rows
+        ranks.up_to[column] = up_to / n_source_rows
+    return ranks
+
+
+def _sorted_columns(rows: Tensor) -> Tensor:
+    """Return each column's cells in order, (columns, rows). NumPy's sort keeps no indices."""
+    return torch.from_numpy(np.sort(np.ascontiguousarray(rows.numpy().T)))
 
 
 def _choose_probes(n_rows: int, n_source_rows: int) -> np.ndarray:

@@ -395,10 +395,14 @@ class CKBClassifier(AdaptationModule):
 class CKBRegressor(AdaptationModule):
     """Learns one or several numbers from a labelled source, adapted to an unlabelled target.
 
-    It takes ``CKBClassifier``'s arguments, with ``num_outputs`` in place of ``num_classes``. By
-    default the objective is the mean squared error + CKB², with CKB conditioned on the continuous
-    labels. Labels from a ``PairedDataModule`` are standardised for training, and predictions come
-    in their own units.
+    By default the objective is the mean squared error + CKB², with CKB conditioned on the
+    continuous labels. Labels from a ``PairedDataModule`` are standardised for training, and
+    predictions come in their own units.
+
+    Args:
+        num_outputs: How many values to predict. A ``PairedDataModule`` supplies it.
+        backbone: What embeds the inputs, as for ``CKBClassifier``.
+        settings: Any other arguments of ``CKBClassifier``, except ``num_classes``.
     """
 
     task = REGRESSION

@@ -383,7 +383,8 @@ class Predictor(nn.Module):
             coverage: The fraction of the true values that the intervals should hold.
 
         Raises:
-            InputError: If ``check_interval`` fails, or the fit gave no estimate of its errors.
+            InputError: If the model is a classifier, the coverage is not between 0 and 1, or the
+                fit gave no estimate of its errors.
         """
         self.check_interval(coverage)
         profiles = self.estimates.interval_profiles()

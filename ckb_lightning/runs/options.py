@@ -92,9 +92,16 @@ _NAME_FLAG_HELP = {
 _CLASS_FLAG_PATTERN = r"--model\.(losses(\.\w+)?|optimizer|schedule|\w+_kernel)(\.class_path)?"
 
 
+class ShortHelpParser(ArgumentParser):
+    """A parser whose help does not list every subclass of a flag's type. torch has hundreds."""
+
+    def format_help(self) -> str:
+        return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help())
+
+
 def new_parser(command: str) -> ArgumentParser:
     """Return an empty parser for ``ckb COMMAND``, which raises its errors and does not exit."""
-    return ArgumentParser(
+    return ShortHelpParser(
         prog=f"ckb {command}", description="", exit_on_error=False, allow_abbrev=False
     )
 

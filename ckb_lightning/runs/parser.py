@@ -82,6 +82,10 @@ class ParsedArgs:
     shipped_lengths: list[tuple[str, int]]
 
 
+class _FitParser(options.ShortHelpParser, LightningArgumentParser):
+    """LightningCLI's parser, with the shorter help."""
+
+
 def build_parser(
     command: str, model_class: type[AdaptationModule] = CKBClassifier
 ) -> LightningArgumentParser:
@@ -90,7 +94,7 @@ def build_parser(
     The parser does not build the model, the data or the Trainer. That is left to ``Run``, as a
     checkpoint may supply their settings. The flags under ``--model`` are ``model_class``'s.
     """
-    parser = LightningArgumentParser(
+    parser = _FitParser(
         prog=f"ckb {command}", description="", exit_on_error=False, allow_abbrev=False
     )
     if command == "benchmark":

@@ -107,6 +107,7 @@ print(*sys.modules)
 
 def test_later_commands_offer_no_flag_of_training(serving_flags, capsys):
     of_the_fit = [x for x in surface.flags("monitor") if x.startswith(("--model", "--trainer"))]
+    assert "torch.nn.Linear" not in surface.printed("monitor", "--help")
     own_code = ["--model.backbone", "--model.backbone.help", "--model_class"]
     assert of_the_fit == [*own_code, "--trainer.accelerator"]
     for command in ("predict", "test", "suggest", "monitor"):

@@ -171,8 +171,8 @@ def test_every_list_in_an_entry_has_a_label(entries):
 def test_every_argument_of_a_class_or_function_is_explained(entries):
     for place, signature in surface.reference().items():
         name = place.partition(":")[2]
-        # A short method explains its arguments in a sentence, as the regressor does.
-        if signature is None or "." in name or name == "CKBRegressor":
+        # A short method explains its arguments in a sentence.
+        if signature is None or "." in name:
             continue
         section = entries[name]
         explained = names_under(section, "Arguments") or names_under(section, "Attributes")
