@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the `ckb benchmark` commands behind the accuracies in docs/paper.md and docs/results.md.
+# Run the `ckb benchmark` commands behind the accuracies in docs/paper.md.
 #
 # Usage: benchmarks/accuracy.sh PART DATA [OUTPUT]
 #
@@ -39,7 +39,7 @@ case $part in
   office10) # All twelve tasks, on the paper's ResNet-50 with its weights frozen.
     ckb benchmark --config benchmark/office10 --config frozen --data.root "$data/office10" \
       --model.backbone resnet50.tv_in1k --data.image_size 224 --output "$output/office10" \
-      --methods source_only entropy ckb ckb_mmd mcc recommended
+      --methods source_only entropy ckb ckb_mmd mcc
     ;;
   learning) # What each term adds, on Office-Caltech10's hardest tasks and on other images.
     methods=(source_only target_statistics entropy ckb ckb_mmd mcc recommended
@@ -60,11 +60,7 @@ case $part in
     ;;
   digits) # MNIST and USPS, with networks that learn from scratch.
     ckb benchmark --config benchmark/digits --data.root "$data/digits" --output "$output/digits" \
-      --methods source_only ckb ckb_mmd recommended
-    ;;
-  quickstart) # The quick start's digits, which need nothing in DATA.
-    ckb benchmark --config quickstart --model.augmentation strong --output "$output/quickstart" \
-      --methods source_only ckb_mmd recommended
+      --methods source_only ckb ckb_mmd
     ;;
   wine) # Regression, beside baselines that need no network.
     on_wines --methods source_only
@@ -76,7 +72,7 @@ case $part in
       --methods ckb --seeds 0 --lambdas 0.1 1 30 --epsilons 0.0001 0.01 1
     ;;
   *)
-    echo "PART is one of: office10 learning resnet50 digits quickstart wine choice" >&2
+    echo "PART is one of: office10 learning resnet50 digits wine choice" >&2
     exit 2
     ;;
 esac

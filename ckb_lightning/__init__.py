@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ckb_lightning.runs.serving import monitor
     from ckb_lightning.self_training import SelfTraining, Teacher
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AdaptiveClassifier",
