@@ -104,7 +104,9 @@ def _describe_backbone(model: AdaptationModule, row_count: int) -> list[str]:
 
     device = "the CPU" if model.device.type == "cpu" else "the GPU"
     if not network.frozen:
-        return [f"Backbone: {name}, trained on {device} (--model.freeze_backbone)"]
+        return [
+            f"Backbone: {name}, trained on {device} (--model.freeze_backbone true keeps it fixed)"
+        ]
 
     lines = [f"Backbone: {name}, frozen, on {device} (--model.backbone)"]
     backbone = FrozenBackbone(network)

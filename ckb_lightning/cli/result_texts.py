@@ -175,9 +175,9 @@ def _format_guarantee(scores: Mapping[str, float], wanted_accuracy: float, rows_
             "target."
         )
     return (
-        "These rows are too few, or too often wrong, to prove an accuracy of "
-        f"{wanted_accuracy:.0%} above any confidence. That takes {rows_needed} accepted rows if "
-        "all are right: label more, or lower --wanted_accuracy."
+        f"These rows do not prove that even the most confident predictions are "
+        f"{wanted_accuracy:.0%} right. That takes at least {rows_needed} confident rows with no "
+        "mistake. To find predictions that need no review, label more, or lower --wanted_accuracy."
     )
 
 
@@ -243,6 +243,12 @@ def _format_main_score(scores: Mapping[str, float] | None) -> str:
 
 
 # ckb suggest
+
+#: This follows the instructions if the rows have no names of their own.
+ITEMS_COUNT_FROM_ZERO = (
+    "Its items count the target's rows from 0, so in a spreadsheet with one header, item 0 is row "
+    "2. To name the rows by your own ids, add --data.id_column."
+)
 
 
 def format_suggest_result(count: int, path: Path, next_commands: str, schema: Schema) -> str:

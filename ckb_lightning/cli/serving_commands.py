@@ -153,6 +153,8 @@ def _suggest(settings: CommandSettings) -> None:
         next_commands = "'ckb fit'"
     schema = serving.predictor.schema
     print(result_texts.format_suggest_result(len(items), output, next_commands, schema))
+    if serving.data.domain("test").items is None:
+        print(result_texts.ITEMS_COUNT_FROM_ZERO)
 
 
 def _monitor(settings: CommandSettings) -> None:

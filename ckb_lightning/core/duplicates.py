@@ -37,7 +37,11 @@ def first_copies(keys: np.ndarray) -> np.ndarray:
         >>> first_copies(np.array([7.0, 3.0, 7.0, 5.0])).tolist()
         [0, 1, 0, 3]
     """
+    return np.where(is_common_case(keys), np.arange(len(keys)), first_members(keys))
+
+
+def is_common_case(keys: np.ndarray) -> np.ndarray:
+    """Return whether each row's key is too frequent for a copy, as an idle sensor's reading is."""
     first_copy = first_members(keys)
     n_copies = np.bincount(first_copy)[first_copy]
-    is_common = n_copies > max(_COMMON_FRACTION * len(keys), _ALWAYS_COPIES)
-    return np.where(is_common, np.arange(len(keys)), first_copy)
+    return n_copies > max(_COMMON_FRACTION * len(keys), _ALWAYS_COPIES)

@@ -101,9 +101,9 @@ class Schema:
             image's brightest pixels must reach, or it is refused as being on another scale. It is
             empty if the fit had no such images. With None, each image goes by its format.
 
-        gap_rules: Three numbers for each column. A usual code such as -9999 is a gap if it is at
-            most the first or at least the second, and the third then stands in for it. The list is
-            empty if no column has such a rule.
+        gap_rules: For each column, ``[low code, high code, fill, is flag]``. The usual codes, such
+            as -9999, are gaps from the low code down and from the high code up, and get the fill.
+            A *flag* is the column that marks the gaps of the one before it. The list may be empty.
         log_scales: For each column with a long tail, the size from which it is read as a logarithm,
             and 0 for the others. It is empty if there is no such column.
         mean: Each column's or channel's mean in the source, after any logarithm.

@@ -33,7 +33,7 @@ from torch import nn
 
 from ckb_lightning.core.defaults import DEFAULT_IMAGE_SIZE
 from ckb_lightning.core.errors import InputError, recording_warnings, warn
-from ckb_lightning.core.schema import Embedder, Field, Schema
+from ckb_lightning.core.schema import Embedder, Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tasks import Task, TaskName, task_named
 from ckb_lightning.data.changes import check_distinct, check_unchanged
@@ -59,7 +59,7 @@ from ckb_lightning.readers.gap_codes import check_gap_codes, find_gap_rules
 from ckb_lightning.readers.group_categories import pool_categories_of_one_group
 from ckb_lightning.readers.labels import encode_labels
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.repeated_ids import find_repeated_ids, has_other_ids, reading_without
+from ckb_lightning.readers.repeated_ids import find_repeated_ids, has_other_ids, options_without
 from ckb_lightning.readers.schemas import infer_schema, input_schema
 
 #: The fraction of the source that is held out by default, to show any loss of accuracy there.
@@ -238,13 +238,13 @@ class DomainPair(PairSplitter):
 
         with recording_warnings(self.warnings):
             domain = self._read(role, options)
-            if role == "source" and (other_ids := self._ids_new_in_target(domain, options)):
-                options = replace(options, notes=[], **reading_without(other_ids, domain, options))
-                domain = self._read(role, options)
+            has_fixed_width = bool(classes) or isinstance(backbone, nn.Module)
+            if not has_fixed_width:
+                domain, options = self._without_ids_new_in_target(domain, options)
             if classes:
                 schema = replace(input_schema(domain, task), outputs=list(classes))
             else:
-                domain = pool_categories_of_one_group(domain)
+                domain = pool_categories_of_one_group(domain, options)
                 schema = infer_schema(domain, task)  # The readers' function, not this method.
                 check_gap_codes(domain, schema, options.missing_values)
                 held_out = self._rows_hidden_from_scaling(domain, schema)
@@ -491,26 +491,31 @@ class DomainPair(PairSplitter):
         _, validation = self._hold_out(source, prepared, labels)
         return validation.indices
 
-    def _ids_new_in_target(self, source: Domain, options: ReadOptions) -> list[Field]:
-        """Return the source's repeated ids of which the target has other values, with a warning."""
+    def _without_ids_new_in_target(
+        self, source: Domain, options: ReadOptions
+    ) -> tuple[Domain, ReadOptions]:
+        """Read the source again if an input is a repeated id of which the target has other values.
+
+        Returns:
+            The source, and the options that it was read with.
+        """
         repeated_ids = find_repeated_ids(source, options)
         if not repeated_ids or self.target is None:
-            return []
+            return source, options
 
         schema = input_schema(source, options.task)
         schema.reading |= options.remembered_settings()
         # The target is read again later, and gives its warnings then.
         with recording_warnings([]), warnings.catch_warnings(action="ignore"):
             target = self._read("target", self.read_options("target").for_model(schema))
+        new_ids = [field for field in repeated_ids if has_other_ids(target, source, field)]
+        if not new_ids:
+            return source, options
 
-        other_ids = [field for field in repeated_ids if has_other_ids(target, source, field)]
-        for field in other_ids:
-            warn(
-                f"The column '{field.name}' is no input, as it seems to be an id that several rows "
-                f"share, and {target.name} has other ids. To keep it, name it in "
-                f"{setting('numeric_columns')} or {setting('categorical_columns')}."
-            )
-        return other_ids
+        options = options_without(new_ids, source, options)
+        source = self._read("source", options)
+        source.unused = [*source.unused, *(field.name for field in new_ids)]
+        return source, options
 
     def _ignore_time_columns(self, source: Domain, schema: Schema) -> None:
         """Have a new model ignore the dates and counters that the target lies outside of."""

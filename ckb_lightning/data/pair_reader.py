@@ -171,11 +171,11 @@ class PairReader(ABC):
         if role != "source":
             return ReadOptions.from_settings(self.settings, side="target")
         options = ReadOptions.from_settings(self.settings, side="source")
-        if self.is_one_table or self._has_learnt_one_table():
+        if self.is_one_table or self.has_learnt_one_table():
             options.part = "labelled"
         return options
 
-    def _has_learnt_one_table(self) -> bool:
+    def has_learnt_one_table(self) -> bool:
         """Return whether a trained model took its target from its source's table."""
         form = self._cache.form
         return form is not None and "one_table_sheet" in form.reading

@@ -78,7 +78,8 @@ class PairSplitter(PairReader):
         default_val_fraction: The fraction of the source to hold out if the user sets none.
         labels_in_training: During a fit, the digests of the target rows whose labels it learns,
             because they have ``target_labels`` or are in the source too. ``DomainPair.begin_fit``
-            records the first kind, and ``_split_target`` adds the second.
+            records the first kind, and ``_split_target`` adds the second. After a fit,
+            ``hide_from_scores`` adds the copies of the source that later data has.
     """
 
     def __init__(

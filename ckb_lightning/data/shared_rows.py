@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.core.duplicates import row_keys
+from ckb_lightning.core.duplicates import is_common_case, row_keys
 from ckb_lightning.core.errors import warn
 from ckb_lightning.data.preparation import PreparedRows
 from ckb_lightning.readers.domain import ArrayRows, Domain
@@ -31,7 +31,7 @@ class SourceKeys(NamedTuple):
     """What it takes to recognise the rows of a source.
 
     Attributes:
-        keys: A key for each row, (rows,).
+        keys: A key for each row that may have copies, (rows,).
         chance_rate: The fraction of new rows that are expected to equal one of them by chance.
     """
 
@@ -44,11 +44,14 @@ class SourceKeys(NamedTuple):
 
         The fraction of the rows that occur once estimates how often a new row is unseen (Good,
         1953). That holds only if the repeats are chance, and were not made by oversampling.
+        Among rows that cannot coincide, only a common case such as a blank image is no copy.
         """
         is_repeated = pd.Series(keys).duplicated(keep=False)  # This marks first occurrences too.
-        if is_repeated.any() and _can_coincide(source, keys):
+        if not is_repeated.any():
+            return cls(keys, chance_rate=0.0)
+        if _can_coincide(source, keys):
             return cls(keys, float(is_repeated.mean()))
-        return cls(keys, chance_rate=0.0)
+        return cls(keys[~is_common_case(keys)], chance_rate=0.0)
 
     def find_copies(self, target_keys: np.ndarray, target_name: str) -> np.ndarray:
         """Return the positions of the target's keys that the source has too, and warn of them.
@@ -98,7 +101,7 @@ def _has_content_keys(prepared: PreparedRows) -> bool:
 
 
 def _can_coincide(source: Domain, keys: np.ndarray) -> bool:
-    """Return whether two unrelated rows of this kind of data may be equal.
+    """Return whether two unrelated rows of such data may be equal, apart from a common case.
 
     Texts may, and images and signals may not. Where vectors are equal by chance, many more are
     equal in half of their columns. Measurements that have only been oversampled never are.

@@ -13,7 +13,9 @@ three cases:
   ``TensorDataset`` belongs to the first case, as its rows are ``in_memory``.
 """
 
+import math
 from collections.abc import Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -26,8 +28,11 @@ from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.fingerprints import row_digests
 from ckb_lightning.readers.images import ByteImageRows, ImageRows
 
-#: Rows are fetched this many at a time to compute their keys, which bounds the memory.
-_KEY_BATCH_ROWS = 256
+#: The keys of rows are computed from about this many cells at a time, which bounds the memory.
+_KEY_BATCH_CELLS = 2**22
+
+#: The digests of each domain's image files, which would otherwise be read for every score.
+_FILE_DIGESTS: WeakKeyDictionary[ImageRows, list[str]] = WeakKeyDictionary()
 
 
 def record_rows(domain: Domain, rows: Sequence[int]) -> dict[str, str]:
@@ -79,7 +84,8 @@ def content_keys(domain: Domain) -> np.ndarray | None:
     if not _is_recognised_by_content(domain) or len(domain) == 0:
         return None
 
-    batches = np.split(np.arange(len(domain)), range(_KEY_BATCH_ROWS, len(domain), _KEY_BATCH_ROWS))
+    batch_rows = _KEY_BATCH_CELLS // math.prod(domain.rows.shape) + 1
+    batches = np.split(np.arange(len(domain)), range(batch_rows, len(domain), batch_rows))
     return np.concatenate([row_keys(domain.rows.take(batch).numpy()) for batch in batches])
 
 
@@ -91,9 +97,12 @@ def hide_labels(labels: Tensor, rows: Sequence[int]) -> Tensor:
 
 def _file_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
     """Return the digests of the bytes of some image files, or an empty list for any other data."""
-    if not isinstance(domain.rows, ImageRows):
+    if not isinstance(domain.rows, ImageRows) or not rows:
         return []
-    return [file_digest(domain.rows.paths[row]).decode() for row in rows]
+    images = domain.rows
+    if images not in _FILE_DIGESTS:
+        _FILE_DIGESTS[images] = [file_digest(path).decode() for path in images.paths]
+    return [_FILE_DIGESTS[images][row] for row in rows]
 
 
 def _is_recognised_by_content(domain: Domain) -> bool:

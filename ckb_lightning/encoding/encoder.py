@@ -41,7 +41,7 @@ class Encoder(nn.Module):
             a ``Schema`` keeps their values.
 
     Attributes:
-        gap_rules: Which codes such as -9999 are gaps, and their fill, (columns, 3). See ``Schema``.
+        gap_rules: Which codes such as -9999 are gaps, as (columns, 4). See ``Schema``.
         mean: What is subtracted from each column.
         std: What each column is then divided by.
         log_scales: Each column's log scale s, by which x becomes sign(x) log(1 + |x| / s). A column
@@ -161,12 +161,16 @@ class Encoder(nn.Module):
         self.set(ignored=columns)
 
     def _fill_gap_codes(self, values: Tensor) -> Tensor:
-        low_code, high_code, fill = self.gap_rules.unbind(1)
+        low_code, high_code, fill, is_flag = self.gap_rules.unbind(1)
         is_far = (values <= low_code) | (values >= high_code)
-        is_gap = torch.zeros_like(is_far)
+        is_code = torch.zeros_like(is_far)
         for code in USUAL_CODES:  # An export has no operator that tests them all at once.
-            is_gap = is_gap | (values == float(code))
-        return torch.where(is_gap & is_far, fill, values)
+            is_code = is_code | (values == float(code))
+        is_gap = is_code & is_far
+
+        follows_gap = torch.cat([is_gap[..., -1:], is_gap[..., :-1]], dim=-1)
+        values = values.masked_fill(follows_gap & (is_flag > 0), 1)
+        return torch.where(is_gap, fill, values)
 
     def _log_skewed_columns(self, values: Tensor) -> Tensor:
         is_skewed = self.log_scales > 0

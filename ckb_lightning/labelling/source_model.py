@@ -13,7 +13,6 @@ from torch import Tensor
 from ckb_lightning.core.duplicates import first_copies, row_keys
 from ckb_lightning.core.errors import warn
 from ckb_lightning.core.groups import first_members
-from ckb_lightning.core.privacy import MIN_SHARED_ROWS
 from ckb_lightning.core.tasks import CLASSIFICATION, task_of
 from ckb_lightning.labelling.panel import MANY_CLASSES
 from ckb_lightning.labelling.related_rows import find_groups
@@ -85,12 +84,12 @@ def fit_source_model(
     source_labels = task.dense_labels(source.labels, n_outputs)
     labels = torch.cat([source_labels, target.known_labels[CALIBRATION_ROWS:]])
 
-    min_leaf_rows = _min_leaf_rows(source)
+    distinct_rows = _distinct_rows(source)
     if task.is_classification:
         class_indices = source.labels.unique()
-        fitted = _fit_to_source_classes(vectors, labels, groups, class_indices, seed, min_leaf_rows)
+        fitted = _fit_to_source_classes(vectors, labels, groups, class_indices, seed, distinct_rows)
     else:
-        fitted = fit_stack(vectors, labels, task, seed, groups, floor, min_leaf_rows)
+        fitted = fit_stack(vectors, labels, task, seed, groups, floor, distinct_rows)
     if fitted is None and source.groups is not None:
         warn(
             "The source has too few groups in each class to hold some out. So the model has no "
@@ -99,16 +98,14 @@ def fit_source_model(
     return fitted or (None, None)  # ``fit_stack`` gives None if too few rows can be held out.
 
 
-def _min_leaf_rows(source: Source) -> int:
-    """Return how many rows a tree's leaf needs, if ``MIN_SHARED_ROWS`` of them are to differ.
-
-    A weighted row comes as several copies. So a leaf needs one more than the heaviest rows have.
-    """
+def _distinct_rows(source: Source) -> Tensor | None:
+    """Return the source's vectors without the copies that weights have made, if it has any."""
     if source.originals is None:
-        return MIN_SHARED_ROWS
-    _, copies = np.unique(source.originals, return_counts=True)
-    heaviest = np.sort(copies)[::-1][: MIN_SHARED_ROWS - 1]
-    return int(heaviest.sum()) + 1
+        return None
+    _, first_rows = np.unique(source.originals, return_index=True)
+    if len(first_rows) == len(source.labels):
+        return None
+    return source.vectors[first_rows]
 
 
 def _cross_validation_groups(source: Source, target: TargetSample) -> np.ndarray:
@@ -141,7 +138,7 @@ def _fit_to_source_classes(
     groups: np.ndarray,
     class_indices: Tensor,
     seed: int,
-    min_leaf_rows: int,
+    distinct_rows: Tensor | None,
 ) -> tuple[Stack, HeldOut] | None:
     """Fit a stack to the source's classes, and give it an output for every column of ``labels``.
 
@@ -155,7 +152,7 @@ def _fit_to_source_classes(
         CLASSIFICATION,
         seed,
         groups[rows],
-        min_leaf_rows=min_leaf_rows,
+        distinct_rows=distinct_rows,
     )
     if fitted is None:
         return None

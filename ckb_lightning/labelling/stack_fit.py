@@ -19,7 +19,6 @@ from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 
 from ckb_lightning.core.duplicates import row_keys
-from ckb_lightning.core.privacy import MIN_SHARED_ROWS
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
 from ckb_lightning.labelling.folds import Candidate, Fold, make_folds, model_outputs
 from ckb_lightning.labelling.label_scales import LabelScale
@@ -84,7 +83,7 @@ def fit_stack(
     seed: int,
     groups: np.ndarray,
     floor: Tensor | None = None,
-    min_leaf_rows: int = MIN_SHARED_ROWS,
+    distinct_rows: Tensor | None = None,
 ) -> tuple[Stack, HeldOut] | None:
     """Fit a stack to the source.
 
@@ -96,7 +95,7 @@ def fit_stack(
         groups: Each row's group, (n,). The rows of a group are held out together.
         floor: In regression, the lowest value that each output can have, or minus infinity. An
             output with a floor may be learnt as a logarithm.
-        min_leaf_rows: The fewest rows that a tree's leaf may have.
+        distinct_rows: If weights have repeated some of the rows, each of them once.
 
     Returns:
         The stack and its cross-validated predictions, or None if the source is too small.
@@ -106,7 +105,7 @@ def fit_stack(
     if sum(len(fold.held_out) for fold in folds) < _MIN_HELD_OUT_ROWS:
         return None
 
-    source = _CrossValidation(rows, labels, groups, folds, seed, min_leaf_rows)
+    source = _CrossValidation(rows, labels, groups, folds, seed, distinct_rows)
     if task.is_classification:
         return _fit_to_classes(source)
     assert floor is not None
@@ -121,7 +120,7 @@ class _CrossValidation(NamedTuple):
     groups: np.ndarray
     folds: list[Fold]
     seed: int
-    min_leaf_rows: int
+    distinct_rows: Tensor | None
 
     @property
     def held_out_rows(self) -> np.ndarray:
@@ -130,7 +129,7 @@ class _CrossValidation(NamedTuple):
 
     def fit_trees(self, labels: Tensor, task: Task) -> Iterator[Candidate]:
         """Yield each kind of boosted trees in turn, fitted to some labels of these rows."""
-        return fit_tree_members(self.rows, labels, task, self.folds, self.seed, self.min_leaf_rows)
+        return fit_tree_members(self.rows, labels, task, self.folds, self.seed, self.distinct_rows)
 
     def held_out(self, stack_predictions: Tensor, linear_predictions: Tensor) -> HeldOut:
         rows = self.held_out_rows

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,13 +53,21 @@ class Trees:
     depth: int
 
     @classmethod
-    def from_lightgbm(cls, boosters: Sequence["Booster"], min_leaf_rows: int = 1) -> Self:
+    def from_lightgbm(
+        cls,
+        boosters: Sequence["Booster"],
+        min_leaf_rows: int = 0,
+        counted_rows: Tensor | None = None,
+    ) -> Self:
         """Convert one LightGBM model, or one for each output. Their inputs must have had no NaN.
 
-        A leaf of fewer training rows than ``min_leaf_rows`` is pruned. LightGBM's own limit is only
-        an estimate, which it makes from the loss's curvature.
+        Args:
+            boosters: The models.
+            min_leaf_rows: A leaf of fewer rows is pruned. LightGBM's own limit is only an estimate,
+                which it makes from the loss's curvature.
+            counted_rows: The rows that count towards that. By default all the training rows do.
         """
-        nodes = [_pruned(root, min_leaf_rows) for root in _root_nodes(boosters)]
+        nodes = [_pruned(root, min_leaf_rows) for root in _root_nodes(boosters, counted_rows)]
         depths = [0] * len(nodes)
         n_outputs = sum(booster.num_model_per_iteration() for booster in boosters)
         # So far the nodes are only the roots, which are the first rows of the table.
@@ -104,17 +113,31 @@ class Trees:
         return leaves.view(n_rows, *roots.shape).sum(1)
 
 
-def _root_nodes(boosters: Sequence["Booster"]) -> list[_DumpedNode]:
+def _root_nodes(boosters: Sequence["Booster"], counted_rows: Tensor | None) -> list[_DumpedNode]:
     """Return all the trees, round by round. A model with fewer rounds gets trees that add 0."""
     trees_by_booster = []
     for booster in boosters:
-        trees = booster.dump_model()["tree_info"]
-        trees_by_booster.append([tree["tree_structure"] for tree in trees])
+        trees = [tree["tree_structure"] for tree in booster.dump_model()["tree_info"]]
+        if counted_rows is not None:
+            for tree in trees:
+                _recount(tree, counted_rows.numpy(), np.arange(len(counted_rows)))
+        trees_by_booster.append(trees)
 
     roots: list[_DumpedNode] = []
     for trees_of_round in zip_longest(*trees_by_booster, fillvalue={"leaf_value": 0.0}):
         roots += trees_of_round
     return roots
+
+
+def _recount(node: _DumpedNode, rows: np.ndarray, indices: np.ndarray) -> None:
+    """Replace a tree's counts of training rows by those of the ``rows`` at some indices."""
+    if "leaf_value" in node:
+        node["leaf_count"] = len(indices)
+        return
+    node["internal_count"] = len(indices)
+    goes_right = rows[indices, node["split_feature"]] > node["threshold"]
+    _recount(node["left_child"], rows, indices[~goes_right])
+    _recount(node["right_child"], rows, indices[goes_right])
 
 
 def _pruned(node: _DumpedNode, min_rows: int) -> _DumpedNode:

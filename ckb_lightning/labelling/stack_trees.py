@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ckb_lightning.core.privacy import MIN_SHARED_ROWS
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.labelling.folds import Candidate, Fold
 from ckb_lightning.labelling.stack_members import Trees, member_predictions
@@ -34,8 +35,6 @@ _EXTREMELY_RANDOMISED: Parameters = {
     "extra_trees": True,
 }
 
-#: LightGBM aims at leaves of this many rows or more, which is its own default.
-_USUAL_LEAF_ROWS = 20
 #: The most rounds of boosting. A round has a tree for each output, so more outputs get fewer
 #: rounds.
 _MAX_ROUNDS = 400
@@ -64,7 +63,12 @@ _COARSE_BINS = 31
 
 
 def fit_tree_members(
-    rows: Tensor, labels: Tensor, task: Task, folds: list[Fold], seed: int, min_leaf_rows: int
+    rows: Tensor,
+    labels: Tensor,
+    task: Task,
+    folds: list[Fold],
+    seed: int,
+    distinct_rows: Tensor | None,
 ) -> Iterator[Candidate]:
     """Yield each kind of boosted trees in turn. A kind is fitted only when it is asked for.
 
@@ -74,15 +78,15 @@ def fit_tree_members(
         task: Which of the two those are.
         folds: The cross-validation's folds, which decide when boosting stops.
         seed: LightGBM's seed.
-        min_leaf_rows: No leaf is kept that has fewer rows, as it would give their labels away.
+        distinct_rows: If weights have repeated some of the rows, each of them once.
 
     Yields:
-        The trees, with their cross-validated predictions for the folds' held-out rows.
+        The trees, with their cross-validated predictions for the folds' held-out rows. The trees
+        have lost any leaf of so few rows that it would give their labels away. The folds' have not.
     """
     import lightgbm
 
     shared = _shared_parameters(rows.shape[1], labels.shape[1], task, seed)
-    shared["min_data_in_leaf"] = max(_USUAL_LEAF_ROWS, min_leaf_rows)
     datasets = [
         lightgbm.Dataset(rows.numpy(), model_labels.numpy(), params=shared)
         for model_labels in _labels_by_model(labels, task)
@@ -119,7 +123,8 @@ def fit_tree_members(
         # Logits become probabilities, and values stay. Two classes have only one logit.
         predictions = member_predictions(torch.cat(held_out_scores, 1), task)
         # ``Trees`` holds the models as plain tensors, so that predicting needs no LightGBM.
-        yield Candidate(Trees.from_lightgbm(boosters, min_leaf_rows), predictions)
+        trees = Trees.from_lightgbm(boosters, MIN_SHARED_ROWS, distinct_rows)
+        yield Candidate(trees, predictions)
 
 
 def _labels_by_model(labels: Tensor, task: Task) -> list[Tensor]:

@@ -16,8 +16,8 @@ from ckb_lightning.own_networks.tasks import Values
 
 #: What made the pseudo-labels, by task.
 _TEACHERS = {
-    "classification": "an ensemble's classes",
-    "regression": "an ensemble's values",
+    "classification": "the classes that an ensemble of simple models predicts",
+    "regression": "the values that an ensemble of simple models predicts",
     "multilabel": "the labels of similar rows",
     "segmentation": "the masks of a mean teacher",
 }

@@ -97,8 +97,6 @@ def _reading_options(schema: Schema, given: ReadOptions) -> dict[str, Any]:
 
     category_columns = [field.name for field in schema.fields if field.kind == "category"]
     reading["categorical_columns"] = [*given.categorical_columns, *category_columns]
-    number_columns = [field.name for field in schema.fields if field.kind == "number"]
-    reading["numeric_columns"] = [*given.numeric_columns, *number_columns]
     return reading
 
 

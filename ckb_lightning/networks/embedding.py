@@ -5,7 +5,8 @@ about it. A frozen one never changes, so the data package runs it once over each
 its output, the *embeddings*. On a CPU, a large image backbone is run as a *fast copy*, unless it is
 the user's own module. Where it can, the copy has its batch norm folded into its convolutions, skips
 the tokens that a transformer never reads, and uses torch's channels-last memory layout. None of
-that changes an embedding. The copy may also compute in bfloat16.
+that changes an embedding. The copy may also compute in bfloat16. It never does in 8 bits, as
+several percent of the predictions would then differ from those of an export.
 """
 
 from dataclasses import dataclass

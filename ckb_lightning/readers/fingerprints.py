@@ -19,6 +19,8 @@ _DIGEST_BATCH_ROWS = 256
 _DIGEST_DIGITS = 32
 #: How many of those digits are in its fingerprint.
 _FINGERPRINT_DIGITS = 12
+#: The fingerprint of a row that has a name, such as an id, starts with this letter.
+NAMED_ROW = "n"
 
 
 def row_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
@@ -39,17 +41,19 @@ def row_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
 def fingerprints(domain: Domain, rows: Sequence[int]) -> list[str]:
     """Return the fingerprint of each of some rows, for a table of rows to label.
 
-    A row's number alone would name another row once the data is sorted. A fingerprint is "r" and
-    the first digits of the row's SHA-256. With the letter, it can never be read as a number.
+    A row's number alone would name another row once the data is sorted, and an id would be taken
+    for a number if a later command lacks the column of ids. A fingerprint is a letter and the first
+    digits of the row's SHA-256. The letter is ``NAMED_ROW`` if the rows have names of their own
+    (``domain.items``), and otherwise "r". With it, a fingerprint is never read as a number.
 
-    The fingerprints are "" if the rows have names of their own (``domain.items``), which survive a
-    sort. They are also "" for rows that are neither texts nor held in memory, as a user's dataset
-    may transform its rows at random.
+    The fingerprints are "" for rows that are neither texts nor held in memory. Image files go by
+    their paths, and a user's dataset may transform its rows at random.
     """
     has_fixed_content = domain.rows.in_memory or domain.rows.kind == "texts"
-    if domain.items is not None or not has_fixed_content:
+    if not has_fixed_content:
         return [""] * len(rows)
 
+    letter = "r" if domain.items is None else NAMED_ROW
     # This undoes the second encoding of ``row_digests``.
     digits_of_rows = (bytes.fromhex(digest).decode() for digest in row_digests(domain, rows))
-    return [f"r{digits[:_FINGERPRINT_DIGITS]}" for digits in digits_of_rows]
+    return [letter + digits[:_FINGERPRINT_DIGITS] for digits in digits_of_rows]

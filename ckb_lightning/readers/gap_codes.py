@@ -39,8 +39,9 @@ def check_gap_codes(source: Domain, schema: Schema, missing_values: Sequence[str
 
     An empty list of ``missing_values`` says that every value is a true one.
     """
-    are_all_values_true = missing_values is not None and not missing_values
-    if are_all_values_true or not isinstance(source.rows, ArrayRows) or not source.rows.are_vectors:
+    if _are_all_values_true(missing_values):
+        return
+    if not isinstance(source.rows, ArrayRows) or not source.rows.are_vectors:
         return
 
     width = source.rows.shape[0]
@@ -76,39 +77,53 @@ def find_gap_rules(
     A usual code counts as a gap in a column of numbers if it lies far from all that the source has
     there. An empty list of ``missing_values`` says that every value is a true one.
     """
-    are_all_values_true = missing_values is not None and not missing_values
     # An array has its fills in the schema, and a table in its fields. A column with an offset has
     # had that subtracted from its codes too.
     fills = dict(enumerate(schema.fills))
+    flags = set()
     for field in schema.fields:
         if field.kind == "number" and not field.offset:
-            fills[schema.columns.index(field.name)] = field.fill
+            index = schema.columns.index(field.name)
+            fills[index] = field.fill
+            if field.flagged:
+                flags.add(index + 1)
     is_table = schema.own_units or len(fills) <= _MAX_PLAIN_TABLE_WIDTH
-    if are_all_values_true or not fills or not is_table:
+    if _are_all_values_true(missing_values) or not fills or not is_table:
         return []
 
     rules = []
     for index, cells in enumerate(source.rows.encoded_columns().T):
+        low_code, high_code = -_BEYOND_ALL_CODES, _BEYOND_ALL_CODES
         if index in fills:
-            rules.append([*_nearest_far_codes(cells), fills[index]])
-        else:
-            rules.append([-_BEYOND_ALL_CODES, _BEYOND_ALL_CODES, 0.0])
+            low_code, high_code = _nearest_far_codes(cells)
+        rules.append([low_code, high_code, fills.get(index, 0.0), float(index in flags)])
     return rules
 
 
-def _nearest_far_codes(cells: np.ndarray) -> tuple[float, float]:
-    """Return the first usual codes that lie far below and far above a column's other values.
+def _are_all_values_true(missing_values: Sequence[str] | None) -> bool:
+    """Return whether the user has said that no value is a code, which an empty list does."""
+    return missing_values is not None and not missing_values
 
-    They are stored in place of the column's extremes, which would be single rows' cells.
+
+def _nearest_far_codes(cells: np.ndarray) -> tuple[float, float]:
+    """Return the first usual codes that lie far below and far above a column's true values.
+
+    They are stored in place of the column's extremes, which would be single rows' cells. A code
+    that the column has counts among its true values, unless it is rare and lies far apart.
     """
     codes = np.array(USUAL_CODES, dtype=np.float32)
-    values = cells[~np.isin(cells, codes)].astype(float)
-    if not len(values) or np.ptp(values) == 0:  # The column has no scale to judge by.
+    for code in np.intersect1d([cells.min(), cells.max()], codes):
+        is_code = cells == code
+        if is_code.mean() < _CODE_FRACTIONS[0] and _lies_far_apart(code, cells):
+            cells = cells[~is_code]
+
+    lowest, highest = float(cells.min()), float(cells.max())
+    if lowest == highest:  # The column has no scale to judge by.
         return -_BEYOND_ALL_CODES, _BEYOND_ALL_CODES
 
-    reach = _MIN_DISTANCE * np.ptp(values)
-    below = codes[codes < values.min() - reach].max(initial=-_BEYOND_ALL_CODES)
-    above = codes[codes > values.max() + reach].min(initial=_BEYOND_ALL_CODES)
+    reach = _MIN_DISTANCE * (highest - lowest)
+    below = codes[codes < lowest - reach].max(initial=-_BEYOND_ALL_CODES)
+    above = codes[codes > highest + reach].min(initial=_BEYOND_ALL_CODES)
     return float(below), float(above)
 
 

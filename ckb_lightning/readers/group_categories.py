@@ -14,15 +14,18 @@ from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Field
 from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.fields import column_names
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.texts import TextRows
 
 
-def pool_categories_of_one_group(source: Domain) -> Domain:
+def pool_categories_of_one_group(source: Domain, options: ReadOptions) -> Domain:
     """Return a source without the one-hot columns whose rows all lie in one group.
 
     A column of the table that is left with no category is dropped. A source is returned as it is if
-    it has no groups, or if no input would be left.
+    it has no groups, if its groups are only repeats of one text, or if no input would be left.
     """
+    if source.rows.kind == "texts" and not options.group_column:
+        return source
     if source.groups is None or not any(field.categories for field in source.fields):
         return source
 

@@ -2,7 +2,7 @@
 
 An id holds whole numbers that all differ. So may a measurement, such as an income, so an id must
 also be named like one, or be a *running number*: its values lie so close together that a
-measurement would have repeated one. The order of the rows plays no part in that.
+measurement would have repeated one. The order of the rows plays no part.
 """
 
 import re
@@ -79,7 +79,7 @@ def check_no_measurement_is_lost(source: Domain) -> None:
     for name, cells in source.running_numbers.items():
         step = np.gcd.reduce((cells - cells.min()).astype(np.int64))
         is_row_number = step == 1 and cells.min() <= np.ptp(cells)
-        if not is_row_number and _follow(source.labels, cells):
+        if not is_row_number and _explains_labels(cells, source.labels):
             raise InputError(
                 f"The column '{name}' of {source.name} may only number the rows, but the label "
                 f"follows it. If it is a measurement, name it in {setting('numeric_columns')}. "
@@ -87,7 +87,7 @@ def check_no_measurement_is_lost(source: Domain) -> None:
             )
 
 
-def _follow(labels: np.ndarray, cells: np.ndarray) -> bool:
+def _explains_labels(cells: np.ndarray, labels: np.ndarray) -> bool:
     """Return whether the means in a few bins of a column explain most of any output's variance."""
     values = pd.DataFrame(labels)
     bin_means = values.groupby(pd.qcut(cells, _N_BINS, labels=False)).transform("mean")

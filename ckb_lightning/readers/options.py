@@ -21,6 +21,7 @@ from ckb_lightning.core.tasks import CLASSIFICATION, Task, task_named
 _REMEMBERED_OPTIONS = (
     "label_columns",
     "exclude_columns",
+    "numeric_columns",
     "id_column",
     "group_column",
     "weight_column",

@@ -7,11 +7,13 @@ in a later year. If it has others, the column only says which rows belong togeth
 """
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
+from ckb_lightning.core.errors import warn
 from ckb_lightning.core.schema import Field
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.id_columns import is_named_like_id
 from ckb_lightning.readers.options import ReadOptions
@@ -45,8 +47,8 @@ def has_other_ids(target: Domain, source: Domain, field: Field) -> bool:
     return bool(known_in_target < _MIN_KNOWN_RATIO * known_in_source)
 
 
-def reading_without(ids: Sequence[Field], source: Domain, options: ReadOptions) -> dict[str, Any]:
-    """Return the values of ``ReadOptions`` by which some repeated ids are no inputs.
+def options_without(ids: Sequence[Field], source: Domain, options: ReadOptions) -> ReadOptions:
+    """Return the options by which some repeated ids are no inputs, and warn of each.
 
     The first id that has no blank cell names the groups, unless the source has groups already. The
     others are excluded.
@@ -55,8 +57,19 @@ def reading_without(ids: Sequence[Field], source: Domain, options: ReadOptions) 
     group_column = options.group_column
     if source.groups is None and complete:
         group_column = complete[0]
-    excluded = [field.name for field in ids if field.name != group_column]
-    return {"group_column": group_column, "exclude_columns": [*options.exclude_columns, *excluded]}
+
+    excluded = list(options.exclude_columns)
+    for field in ids:
+        outcome = "It says which rows belong together instead."
+        if field.name != group_column:
+            outcome = "It is left out."
+            excluded.append(field.name)
+        warn(
+            f"The column '{field.name}' is not an input, as it seems to be an id that several "
+            f"rows share, and the target has other ids. {outcome} To keep it as an input, name it "
+            f"in {setting('numeric_columns')} or {setting('categorical_columns')}."
+        )
+    return replace(options, group_column=group_column, exclude_columns=excluded, notes=[])
 
 
 def _id_of_each_row(domain: Domain, field: Field) -> np.ndarray:

@@ -207,7 +207,7 @@ def _shared_fields(
     """Return the fields by which all of several tables are encoded.
 
     They are the first table's. A column for which it has too few values to give a field, as when it
-    is empty, gets that of the next table that has one.
+    is empty, gets that of the next table that has one, if all the tables have that column.
 
     Args:
         sources: The tables as the user gave them.
@@ -221,20 +221,24 @@ def _shared_fields(
         field_of_column.setdefault(field.name.casefold(), field)
 
     # For each table, the cells of those columns that only other tables have a field for.
-    unused_columns = []
+    unencoded_cells = []
     for source, table in zip(sources, tables, strict=True):
         names = field_of_column.keys() - {field.name.casefold() for field in table.fields}
         cells_options = options.for_model(input_schema(table, options.task))
-        unused_columns.append(_read_columns(source, names, cells_options, reader))
+        unencoded_cells.append(_read_columns(source, names, cells_options, reader))
 
     fields = list(tables[0].fields)
-    for name, cells in unused_columns[0].items():
+    for name, cells in unencoded_cells[0].items():
         is_like_id = cells.nunique() > _MAX_DISTINCT_FRACTION * len(cells)
-        if not is_like_id and field_of_column[name].kind != "text":
+        is_in_all = all(
+            name in cells_by_name or name in {field.name.casefold() for field in table.fields}
+            for table, cells_by_name in zip(tables, unencoded_cells, strict=True)
+        )
+        if is_in_all and not is_like_id and field_of_column[name].kind != "text":
             fields.append(field_of_column[name])
 
     columns_with_gaps = set()
-    for columns in unused_columns:
+    for columns in unencoded_cells:
         for name, cells in columns.items():
             if is_missing(cells, options.missing_values).any():
                 columns_with_gaps.add(name)

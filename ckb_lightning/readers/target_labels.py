@@ -35,7 +35,7 @@ from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.fingerprints import fingerprints
+from ckb_lightning.readers.fingerprints import NAMED_ROW, fingerprints
 from ckb_lightning.readers.formats import existing_path
 from ckb_lightning.readers.label_units import describe_other_scale
 from ckb_lightning.readers.labels import cell_key
@@ -236,25 +236,28 @@ def _table_from_file(
 def _update_items_by_fingerprint(
     table_name: str, frame: pd.DataFrame, target: Domain
 ) -> pd.DataFrame:
-    """Return the table with each item as the number that its row has now, after any sort or edit.
+    """Return the table with each item as the name that its row has now, after any sort or edit.
 
     A label whose row is gone is dropped with a warning, and one with no fingerprint keeps its item.
     """
     stored = frame["fingerprint"].dropna().map(cell_key)
+    if target.items is not None:  # A name still finds its row after a cell has been corrected.
+        stored = stored[[not fingerprint.startswith(NAMED_ROW) for fingerprint in stored]]
     if stored.empty:
         return frame
 
+    # From here on, only the digits after the letter count.
+    stored = stored.str[1:]
     rows = range(len(target))
-    row_fingerprints = fingerprints(target, rows)
-    if stored.isin(target.earlier_fingerprints).sum() > stored.isin(row_fingerprints).sum():
-        row_fingerprints = target.earlier_fingerprints
+    row_fingerprints = [fingerprint[1:] for fingerprint in fingerprints(target, rows)]
+    earlier_fingerprints = [fingerprint[1:] for fingerprint in target.earlier_fingerprints]
+    if stored.isin(earlier_fingerprints).sum() > stored.isin(row_fingerprints).sum():
+        row_fingerprints = earlier_fingerprints
     target_items = map(target.item_name, rows)
     fingerprint_of_item = dict(zip(target_items, row_fingerprints, strict=True))
     item_of_fingerprint = {fingerprint: item for item, fingerprint in fingerprint_of_item.items()}
     is_in_target = stored.isin(item_of_fingerprint)
-    # Fingerprints are written only for a target whose rows go by number. If this target's rows have
-    # names of their own (``items``), the table cannot have been written for it.
-    if target.items is not None or not is_in_target.any():
+    if not is_in_target.any():
         raise InputError(
             f"No fingerprint in {table_name} is that of a row of {target.name}, so the file is "
             "for another target, or the source's columns have changed. If its items still name "

@@ -25,9 +25,8 @@ from ckb_lightning.storage.own_tables import check_replaceable
 def write_label_file(path: StrPath, items: Sequence[str], data: DomainPair, chosen: str) -> None:
     """Write a CSV file with a blank label for each item, for the user to fill in.
 
-    The file has no predictions, which would sway whoever labels it. Where items are row numbers,
-    each gets a fingerprint of its content, by which its label finds it even after a sort. The
-    fingerprint is blank for the rows of a user's own dataset, which may be transformed at random.
+    The file has no predictions, which would sway whoever labels it. Each row of a table gets a
+    fingerprint of its content, by which its label finds it even after a sort.
 
     Args:
         path: The file to write.

@@ -46,7 +46,7 @@ NOT_ADAPTED_BUT_FOR_LABELS = (
 #: The verdict says this in place of a gain if the backbone learnt.
 COMPARISON_NEEDS_SECOND_FIT = (
     "To see what adapting gained, fit again with --adapt false, which trains the same network on "
-    "the source alone."
+    "the source alone. Then compare the two on a few labels, with 'ckb test --against'."
 )
 
 #: What to do after a fit. ``templates/report.html`` picks its link by the words "suggested",
@@ -151,7 +151,7 @@ def describe_missing_estimate(reason: str) -> str:
 
 def describe_calibration(is_calibrated: bool) -> str:
     if is_calibrated:
-        return "As far as the estimate holds, a prediction's confidence is its chance of being right."
+        return "If the estimate holds, a prediction's confidence is its chance of being right."
     return "The confidence is not calibrated: do not read it as the chance of being right."
 
 

@@ -94,7 +94,7 @@ class Question(Card):
         csv_item: The row's name, as the downloaded CSV file spells it. An apostrophe goes before
             a name that a spreadsheet would run as a formula.
         fingerprint: A short digest by which a label finds its row after a sort. It is "" if the
-            rows have names of their own, or are neither texts nor held in memory.
+            rows are neither texts nor held in memory.
         chosen: How the row was chosen: "random", "suggested" if it was picked for being hard or for
             fitting no class, or "" if it had a label already.
         answer: The label that the row had already: a class's name, or each of its values.

@@ -14,6 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypedDict
 
+from ckb_lightning.advice.assessment import Training
 from ckb_lightning.advice.model_comparison import ModelComparison
 from ckb_lightning.advice.next_steps import FitStep
 from ckb_lightning.advice.review import DataReview, FitReview
@@ -165,11 +166,23 @@ def make_summary(
         summary["previous"] = review.comparison
     summary |= _model_entries(predictor)
     summary |= _diagnosis_entries(predictor, review)
+    estimate = review.diagnosis.estimate
+    if estimate is not None and _has_unadapted_model(findings.record.training):
+        summary["changed"] = estimate.changed
+        summary["estimated_gain"] = estimate.gain
 
     summary["verdict"] = make_verdict(predictor, review, findings)
     summary["next_step"] = messages.FIT_STEP_SENTENCES[review.next_step]
     summary["commands"] = _next_commands(review, folder)
     return summary
+
+
+def _has_unadapted_model(training: Training) -> bool:
+    """Return whether a fit has a model that did not adapt, to measure its changes against.
+
+    Where a backbone learns the source, that model would take a second training.
+    """
+    return training.has_fixed_embeddings or not training.has_source
 
 
 def issue_entries(issues: Iterable[Issue]) -> list[IssueEntry]:
@@ -214,9 +227,6 @@ def _diagnosis_entries(predictor: Predictor, review: FitReview) -> Summary:
         entries["estimated_mae"] = diagnosis.expected.get("mae")
         entries["estimated_median_mae"] = diagnosis.expected.get("median_mae")
 
-    if diagnosis.estimate is not None:  # The estimate of the accuracy also says what adapting did.
-        entries["changed"] = diagnosis.estimate.changed
-        entries["estimated_gain"] = diagnosis.estimate.gain
     entries["unadapted"] = review.unadapted._asdict()
     if review.importances:
         entries["importances"] = review.importances

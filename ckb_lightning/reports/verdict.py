@@ -88,10 +88,11 @@ def _reason_for_missing_estimate(predictor: Predictor, training: Training) -> st
         return "with open_set nothing shows how many of the unknown rows were missed"
     if not training.has_source:
         return "with no source there are no labelled rows to check the model on"
-    if training.uses_recommended_method and predictor.estimates.adaptation is None:
+    has_judged_target = predictor.estimates.adaptation is not None  # A tiny one is not judged.
+    if training.uses_recommended_method and not has_judged_target:
         return "the target has too few rows without a label"
     if training.uses_recommended_method:  # A column looks damaged, or the floor at 0 is in doubt.
-        return "of what the warnings say about the target"
+        return "the target gives cause for doubt, as the warnings say"
     return "this method gave none, though method/recommended usually does"
 
 

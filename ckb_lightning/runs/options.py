@@ -95,8 +95,9 @@ _CLASS_FLAG_PATTERN = r"--model\.(losses(\.\w+)?|optimizer|schedule|\w+_kernel)(
 class ShortHelpParser(ArgumentParser):
     """A parser whose help does not list every subclass of a flag's type. torch has hundreds."""
 
-    def format_help(self) -> str:
-        return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help())
+    def format_help(self, *args: Any, **kwargs: Any) -> str:
+        text = super().format_help(*args, **kwargs)
+        return re.sub(r",\s+known\s+subclasses:[^)]*", "", text)
 
 
 def new_parser(command: str) -> ArgumentParser:

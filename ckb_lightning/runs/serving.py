@@ -341,8 +341,7 @@ class Serving:
         self.data.hide_from_scores(copies.find(target))
 
         # If the fit took its target from its source's table, a filled-in copy is a likely test.
-        has_learnt_one_table = "one_table_sheet" in self.predictor.schema.reading
-        if has_learnt_one_table and target.labels is not None and not copies.has_source:
+        if self.data.has_learnt_one_table() and target.labels is not None and not copies.has_source:
             warn(
                 "The table that the model learnt has changed or is gone, so its rows cannot be "
                 f"recognised. Make sure that {target.name} has only rows that were blank then."

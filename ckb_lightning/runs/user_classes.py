@@ -4,7 +4,6 @@ Only a flag or a config leads here, and never a checkpoint. Nothing here imports
 """
 
 import ast
-import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -96,32 +95,44 @@ def own_files_of(class_path: str) -> list[Path]:
         path = _own_file(module_name)
         if path is not None and path not in paths:
             paths.append(path)
-            module_names += _imported_modules(path, sys.modules[module_name].__package__)
+            module_names += _imported_modules(path, module_name)
     return paths
 
 
 def _own_file(module_name: str) -> Path | None:
-    """Return the file of a module that has been imported, if it is the user's own Python code."""
-    package = module_name.partition(".")[0]
-    if package == "ckb_lightning" or package in sys.stdlib_module_names:
+    """Return the file of a module, if it is the user's own Python code. Nothing is imported."""
+    parts = module_name.split(".")
+    if parts[0] == "ckb_lightning" or parts[0] in sys.stdlib_module_names:
         return None
-    path = Path(getattr(sys.modules.get(module_name), "__file__", None) or "")
-    is_installed = not _INSTALLATION_FOLDERS.isdisjoint(path.parts)
-    if path.suffix != ".py" or is_installed:
-        return None
-    return path
+
+    # An editable installation may lie outside the search path, so a loaded module's file leads.
+    candidates = [Path(getattr(sys.modules.get(module_name), "__file__", None) or "")]
+    for folder in [*sys.path, os.getcwd()]:
+        candidates += [Path(folder, *parts, "__init__.py"), Path(folder, "/".join(parts) + ".py")]
+    for path in candidates:
+        if path.suffix == ".py" and path.is_file():
+            is_installed = not _INSTALLATION_FOLDERS.isdisjoint(path.parts)
+            return None if is_installed else path.absolute()
+    return None
 
 
-def _imported_modules(path: Path, package: str | None) -> Iterator[str]:
-    """Yield the full name of whatever a file imports. Some of those names are no modules."""
+def _imported_modules(path: Path, module_name: str) -> Iterator[str]:
+    """Yield the full name of whatever a module's file imports. Some of those are no modules."""
+    package = module_name.split(".")
+    if path.name != "__init__.py":
+        package.pop()
+
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            as_written = "." * node.level + (node.module or "")
-            module_name = importlib.util.resolve_name(as_written, package)
-            yield module_name
-            yield from (f"{module_name}.{alias.name}" for alias in node.names)
+            parts = []
+            if node.level:  # One dot stands for the module's own package, and two for its parent.
+                parts = package[: len(package) + 1 - node.level]
+            if node.module:
+                parts = [*parts, node.module]
+            yield ".".join(parts)
+            yield from (".".join([*parts, alias.name]) for alias in node.names)
 
 
 def content_digest(path: Path) -> str:

@@ -1,7 +1,8 @@
 """The teacher of segmentation, which is a moving average of the network's own weights.
 
 This is the mean teacher of Tarvainen and Valpola (2017). It labels each pixel of a target image,
-and the network learns those *pseudo-labels* from a recoloured copy of the image.
+and the network learns those *pseudo-labels* from a recoloured copy of the image. It has neither
+class mixing (DACS) nor masked consistency (MIC), which make a small U-Net worse.
 """
 
 from typing import Any

@@ -156,5 +156,6 @@ def test_images_are_named_by_their_paths(images):
     Path("few.csv").write_text("item,label\nred\\red_0.png,red\nblue/blue_1.png,blue\n")
     run = fit_command(images / "source", images / "target", "--data.target_labels", "few.csv")
     model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
-    assert model.predictor.trained_on.keys() >= {"blue/blue_1.png", "red/red_0.png"}
+    names = [key for key, digest in model.predictor.trained_on.items() if key != digest]
+    assert sorted(names) == ["blue/blue_1.png", "red/red_0.png"]
     assert summary(run)["rows"]["scored"] == 16

@@ -100,3 +100,18 @@ def test_an_export_reads_a_far_code_as_a_gap_too():
     coded = rows.assign(rating=-9999).to_numpy("float32")
     (exported,) = onnxruntime.InferenceSession("model.onnx").run(None, {"inputs": coded})
     np.testing.assert_allclose(exported, model.predict_proba(rows.assign(rating=np.nan)), atol=1e-4)
+
+
+def test_a_code_that_the_source_often_has_stays_a_value():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"price": rng.choice([9, 19, 49, 999], 400), "x": rng.normal(size=400)})
+    revenue = table.price * (2 + 0.1 * rng.normal(size=400))
+    assert AdaptiveRegressor(random_state=0).fit(table, revenue).score(table, revenue) > 0.95
+
+
+def test_a_far_code_is_marked_as_the_sources_gaps_were():
+    table, _ = readings(np.nan, n_coded=100)
+    labels = table.heat.isna() ^ (table.index % 10 == 0)
+    model = AdaptiveClassifier(random_state=0).fit(table, labels)
+    coded, blank = (model.predict_proba(table.assign(heat=cell)) for cell in (-9999, np.nan))
+    np.testing.assert_allclose(coded, blank)

@@ -184,7 +184,7 @@ def test_one_long_table_from_fit_to_monitor(monkeypatch):
     assert len(rows("out.csv")) == 60
     ckb("monitor", *flags, "--by", "site", "--output", "monitor")
     batches = json.loads(Path("monitor/monitor.json").read_text())["batches"]
-    assert [batch["labelled"] for batch in batches] == [30, 30]
+    assert [batch["labelled"] for batch in batches] == [0, 24]  # The model learnt the other 36.
 
 
 def test_dates_with_no_separators_are_not_taken_for_numbers():

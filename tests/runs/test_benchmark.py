@@ -12,6 +12,7 @@ import yaml
 
 from ckb_lightning.runs.benchmark import _split_task
 from ckb_lightning.runs.run import Run
+from ckb_lightning.runs.user_classes import own_files_of
 from tests.helpers import blobs, ckb, forget_module, refusal, rows
 
 
@@ -275,3 +276,15 @@ def test_a_bug_in_a_term_leaves_its_traceback(blob_files, capsys):
     assert "AttributeError" in refusal(capsys, *benchmark_args(blob_files, "mine.yaml"))
     (trace,) = Path("out").rglob("traceback.txt")
     assert "my_terms.py" in trace.read_text()
+
+
+def test_imports_count_wherever_they_stand_and_however_they_are_written():
+    Path("early.py").write_text("import numpy")
+    Path("late.py").write_text("")
+    Path("my_terms.py").write_text(
+        "try:\n    from . import early\nexcept ImportError:\n    import early\n"
+        "class Term:\n    def forward(self):\n        import late\n"
+    )
+    forget_module("my_terms")
+    names = {path.name for path in own_files_of("my_terms.Term")}
+    assert names == {"my_terms.py", "early.py", "late.py"}

@@ -3,8 +3,15 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
-from ckb_lightning import AdaptiveClassifier, AdaptiveRegressor, PairedDataModule, Predictor
+from ckb_lightning import (
+    AdaptiveClassifier,
+    AdaptiveRegressor,
+    CKBClassifier,
+    PairedDataModule,
+    Predictor,
+)
 from ckb_lightning.core.row_weights import count_copies
 from ckb_lightning.labelling.adaptation import adapt
 from ckb_lightning.self_training import teacher_model
@@ -169,7 +176,7 @@ def test_a_repeated_id_that_the_target_lacks_names_the_groups(as_text):
         source, target = (
             x.assign(patient_id=x.patient_id.map("p{}".format)) for x in (source, target)
         )
-    with pytest.warns(UserWarning, match="'patient_id' is no input"):
+    with pytest.warns(UserWarning, match="'patient_id' is not an input"):
         model = AdaptiveClassifier(random_state=0).fit(source, labels, X_target=target)
     assert model.predictor_.schema.columns == ["a", "b"]
     assert model.diagnosis_.estimate.accuracy < 0.65
@@ -181,3 +188,18 @@ def test_a_repeated_id_stays_an_input_if_the_target_has_it_or_a_setting_names_it
     same_ids = PairedDataModule((source, labels), target.assign(patient_id=source.patient_id))
     named = PairedDataModule((source, labels), target, numeric_columns="patient_id")
     assert same_ids.schema.columns == named.schema.columns == ["patient_id", "a", "b"]
+
+
+@pytest.mark.accuracy
+def test_a_few_heavy_rows_leave_the_trees_fine():
+    inputs, fresh = np.random.default_rng(0).normal(size=(2, 1500, 4))
+    weights = np.where(np.arange(1500) < 4, 100, 1)
+    model = AdaptiveClassifier(random_state=0).fit(inputs, inputs[:, 0] * inputs[:, 1] > 0, weights)
+    assert model.score(fresh, fresh[:, 0] * fresh[:, 1] > 0) > 0.95
+
+
+def test_a_trained_classifier_keeps_a_repeated_id_among_its_inputs():
+    (source, labels), (target, _) = patients(0), patients(1)
+    model = CKBClassifier.from_classifier(torch.nn.Sequential(torch.nn.Linear(3, 2)), ["0", "1"])
+    fitted(model, PairedDataModule((source, labels.astype(int)), target))
+    assert model.schema.columns == ["patient_id", "a", "b"]

@@ -175,3 +175,25 @@ def test_an_image_whose_label_was_learnt_is_not_scored_after_it_has_moved(images
     run = fit_command(images / "source", "flat", *flags)
     scores = from_config(ckpt_path=run / "last.ckpt", target="sorted").test()
     assert scores["test/rows"] == len(list(Path("flat").iterdir())) - 2
+
+
+def test_a_reading_that_is_common_in_both_domains_is_no_copy():
+    for name, shift in (("s.csv", 0), ("t.csv", 1)):
+        features, labels = blobs(100, shift)
+        features[:20] = 0
+        save(name, features, labels)
+    assert summary(fit_command("s.csv", "t.csv"))["rows"]["scored"] == 100
+
+
+def test_labels_by_id_find_their_rows_in_a_command_that_lacks_the_column_of_ids():
+    for name, shift in (("s.csv", 0), ("t.csv", 1)):
+        table = pd.read_csv(save(name, *blobs(90, shift)))
+        table.assign(id=table.index + 1).to_csv(name, index=False)
+    checkpoint = fit_command("s.csv", "t.csv") / "last.ckpt"
+    ckb("suggest", "--ckpt_path", checkpoint, "--data.id_column", "id", "--output", "few.csv")
+    few = pd.read_csv("few.csv")
+    few.assign(label=0).to_csv("few.csv", index=False)
+
+    for naming in ({}, {"id_column": "id"}):
+        data = PairedDataModule("s.csv", "t.csv", target_labels="few.csv", **naming)
+        assert sorted(data.matched_target_labels().rows) == sorted(few["item"] - 1)

@@ -45,6 +45,7 @@ def test_the_estimator_has_the_same_switch(moved_files):
 def test_a_backbone_that_learns_names_the_switch_in_place_of_a_gain(image_run):
     run_summary = summary(image_run)
     assert "test/gain" not in run_summary["scores"]
+    assert not {"changed", "estimated_gain"} & run_summary.keys()
     assert any("--adapt false" in sentence for sentence in run_summary["verdict"])
 
 
