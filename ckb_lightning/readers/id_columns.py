@@ -46,9 +46,10 @@ def id_columns(frame: pd.DataFrame) -> list[str]:
         ['no']
     """
     names = []
-    for name, dtype in frame.dtypes.items():
-        holds_numbers = dtype.kind in "fiu"
-        if holds_numbers and _is_id_column(name, frame[name]):
+    for name, cells in frame.items():
+        if _starts_with_digits_as_text(cells):  # A reader may have left a file's numbers as text.
+            cells = pd.to_numeric(cells, errors="coerce")
+        if cells.dtype.kind in "fiu" and _is_id_column(name, cells):
             names.append(name)
     return names
 
@@ -97,6 +98,15 @@ def _explains_labels(cells: np.ndarray, labels: np.ndarray) -> bool:
 def is_named_like_id(name: str) -> bool:
     """Return whether a column's name says that it identifies the rows."""
     return name in _PANDAS_INDEX_NAMES or bool(_ID_NAME.search(name))
+
+
+def _starts_with_digits_as_text(cells: pd.Series) -> bool:
+    """Return whether a column may hold whole numbers as text. Any one cell can rule that out."""
+    is_text = cells.dtype.kind == "O" and not isinstance(cells.dtype, pd.CategoricalDtype)
+    if not is_text or cells.empty:
+        return False
+    first_cell = cells.iloc[0]
+    return isinstance(first_cell, str) and first_cell.strip().isdecimal()
 
 
 def _is_id_column(name: str, cells: pd.Series) -> bool:

@@ -310,7 +310,7 @@ def _unwanted_id_columns(
 def _warn_of_shuffled_running_numbers(path: Path, ids: pd.DataFrame) -> None:
     """Warn of each dropped column that only its values mark as an id, as it may be a rank."""
     for name, cells in ids.items():
-        if not is_named_like_id(name) and not cells.is_monotonic_increasing:
+        if not is_named_like_id(name) and not pd.to_numeric(cells).is_monotonic_increasing:
             warn(
                 f"The column '{name}' of {path} is left out, as it seems to number the rows. If it "
                 f"is a measurement, such as a rank, name it in {setting('numeric_columns')}. "

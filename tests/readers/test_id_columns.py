@@ -1,5 +1,7 @@
 """Which columns count as ids, whatever the order of the rows."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -93,3 +95,14 @@ def test_a_running_number_that_a_value_follows_is_asked_about_and_can_be_kept(do
 def test_plain_row_numbers_are_left_out_though_the_values_follow_them():
     model = AdaptiveRegressor().fit(*dose_table(np.arange(200)))
     assert model.predictor_.schema.columns == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("style", "second_line"),
+    [({}, "   \n"), ({"sep": ";"}, ""), ({"sep": ";", "decimal": ","}, "")],
+)
+def test_an_id_is_left_out_however_the_file_was_saved(style, second_line):
+    table = small_table(60, no=np.arange(60))[["no", "x", "label"]]
+    header, first, *rest = table.to_csv(index=False, **style).splitlines(keepends=True)
+    Path("table.csv").write_text("".join([header, first, second_line, *rest]))
+    assert read_source("table.csv").columns == ["x"]
