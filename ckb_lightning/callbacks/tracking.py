@@ -93,8 +93,9 @@ def send_fit(logger: WandbLogger, report: WrittenReport, log_report: bool) -> No
     run.summary["issues"] = [issue["code"] for issue in summary["issues"]]
 
     if summary.get("estimate"):  # A regression lacks the key, and with no estimate it is None.
-        estimate = summary["estimate"] | {"gain": summary["estimated_gain"]}
-        logger.log_metrics(_with_prefix("estimate/", estimate))
+        logger.log_metrics(_with_prefix("estimate/", summary["estimate"]))
+    if "estimated_gain" in summary:
+        logger.log_metrics({"estimate/gain": summary["estimated_gain"]})
 
     has_predicted_classes = report.findings.confidence is not None
     if has_predicted_classes:

@@ -45,11 +45,8 @@ def write_label_file(path: StrPath, items: Sequence[str], data: DomainPair, chos
 
     is_suggested = chosen == "suggested"
     domain = data.domain("target" if is_suggested else "test")
-    if domain.items is None:  # The rows have no names, and go by their numbers.
-        row_of_item = {domain.item_name(row): row for row in range(len(domain))}
-        row_fingerprints = fingerprints(domain, [row_of_item[item] for item in items])
-    else:
-        row_fingerprints = [""] * len(items)
+    row_of_item = {domain.item_name(row): row for row in range(len(domain))}
+    row_fingerprints = fingerprints(domain, [row_of_item[item] for item in items])
 
     with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
         writer = csv_writer(file)

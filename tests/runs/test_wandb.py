@@ -90,7 +90,8 @@ def test_wandb_runs_can_be_compared(cluster_files, monkeypatch):
 
 
 def test_a_wandb_logger_of_the_users_own_is_remembered_and_outlives_the_fit(cluster_files):
-    logger = WandbLogger(project="mine", mode="offline")
+    # W&B's service keeps the working folder of the test that started it.
+    logger = WandbLogger(project="mine", mode="offline", save_dir=Path.cwd())
     source, target = cluster_files
     run = quiet_run("method/ckb", source=source, target=target, trainer={"logger": logger}).fit()
     assert run.predict().count == 120
