@@ -11,12 +11,17 @@ import pandas as pd
 import torch
 from lightning_utilities import apply_to_collection
 
-from ckb_lightning import __version__
+from ckb_lightning import AdaptiveRegressor, __version__
 from tests import surface
 from tests.examples import examples, shows_output
 from tests.helpers import ROOT, blobs, ckb, fit_command
 
 RUNS = {"recommended": [], "rsda": ["--config", "method/rsda"]}
+#: The command of the stored benchmark, without its seeds.
+BENCHMARK = (
+    *("benchmark", "--tasks", "source.csv:target.csv", "--output", "benchmark"),
+    *("--methods", "hard=ckb --model.hard_labels true", "--trainer.max_steps", 10),
+)
 
 
 def pin_examples(folder):
@@ -67,6 +72,26 @@ def pin_formats(folder):
             (folder / name / file).write_text(text, encoding="utf-8")
 
 
+def pin_benchmark(folder):
+    """Store a benchmark's folder, with one run on the table of ``pin_formats``."""
+    ckb(*BENCHMARK, "--seeds", 0)
+    for path in Path("benchmark").rglob("*.*"):
+        if path.is_file():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_text(relative(path.read_text("utf-8")), encoding="utf-8")
+
+
+def pin_estimator(folder):
+    """Store what ``Predictor.save`` writes of a regressor, and its predictions with intervals."""
+    source, target = pd.read_csv("source.csv"), pd.read_csv("target.csv")
+    labels = source.pop("x1")
+    model = AdaptiveRegressor(random_state=0).fit(source, labels, X_target=target[source.columns])
+    model.predictor_.save(folder / "estimator.ckpt")
+    data = "--data.target", "target.csv", "--data.exclude_columns", "x1", "--interval", 0.9
+    ckb("predict", "--ckpt_path", folder / "estimator.ckpt", *data, "--output", "estimator.csv")
+    shutil.copy("estimator.csv", folder)
+
+
 if __name__ == "__main__":
     release = ROOT / "tests/released" / __version__
     release.mkdir()
@@ -74,3 +99,5 @@ if __name__ == "__main__":
     pin_examples(release / "examples")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         pin_formats(release)
+        pin_benchmark(release)
+        pin_estimator(release)

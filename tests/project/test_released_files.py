@@ -17,6 +17,7 @@ from ckb_lightning import CKBClassifier, PairedDataModule, SelfTraining, from_co
 from ckb_lightning.data import pair
 from ckb_lightning.networks import Backbone
 from tests.helpers import RELEASED, ckb, column, rows, trainer
+from tests.pin import BENCHMARK
 
 pytestmark = pytest.mark.full_training
 
@@ -219,22 +220,25 @@ def test_checkpoints_of_the_users_own_classes_open():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
 @pytest.mark.parametrize("name", ["recommended", "rsda"])
-def test_a_table_with_categories_dates_and_gaps_opens_and_is_monitored(name):
-    shutil.copytree(RELEASED / "0.3.0", "third")
-    then = Path("third", name)
-    data = ("--data.target", "third/target.csv")
+def test_a_table_with_categories_dates_and_gaps_opens_and_is_monitored(release, name):
+    shutil.copytree(RELEASED / release, "later")
+    then = Path("later", name)
+    data = ("--data.target", "later/target.csv")
     ckb("predict", "--ckpt_path", then / "last.ckpt", *data)
     assert_same_predictions("predictions.csv", then / "predictions.csv", 1e-4)
     (old,) = json.loads((then / "monitor.json").read_text())["batches"]
     monitored = monitor(
-        then / "last.ckpt", pd.read_csv("third/later.csv"), output=then, append=True
+        then / "last.ckpt", pd.read_csv("later/later.csv"), output=then, append=True
     )
     assert monitored["batches"][0] == old | {"new": False}
     assert [monitored["batches"][1][x] for x in ("drift", "columns")] == [True, old["columns"]]
-    start = "--config", then / "config.yaml", "--ckpt_path", then / "middle.ckpt"
+    start = ["--config", then / "config.yaml"]
+    if (then / "middle.ckpt").exists():  # A method that runs once has no middle.
+        start += ["--ckpt_path", then / "middle.ckpt"]
     ckb(
-        "fit", *start, *data, "--data.source", "third/source.csv", "--trainer.default_root_dir=runs"
+        "fit", *start, *data, "--data.source", "later/source.csv", "--trainer.default_root_dir=runs"
     )
     now, before = (pd.read_csv(x / "predictions.csv") for x in (Path("runs/version_0"), then))
     assert (now.prediction == before.prediction).mean() > 0.95
@@ -256,3 +260,21 @@ def test_a_model_of_texts_from_the_third_release_finds_blank_texts():
     assert batch["damaged"] == ["review"]
     (batch,) = monitor(folder / "last.ckpt", rows.assign(shop="a"))["batches"]
     assert batch["columns"] == ["shop"]
+
+
+@pytest.mark.slow
+def test_a_benchmark_of_variants_keeps_its_run_and_takes_more(monkeypatch):
+    shutil.copytree(RELEASED / "0.4.0", "later")
+    monkeypatch.chdir("later")
+    (before,) = rows("benchmark/runs.csv")
+    ckb(*BENCHMARK, "--seeds", 0, 1)
+    kept, added = rows("benchmark/runs.csv")
+    assert kept == before
+    assert added["seed"] == "1"
+
+
+def test_a_saved_predictor_gives_the_same_values_and_intervals():
+    then = RELEASED / "0.4.0"
+    data = "--data.target", then / "target.csv", "--data.exclude_columns", "x1", "--interval", 0.9
+    ckb("predict", "--ckpt_path", then / "estimator.ckpt", *data)
+    assert_same_predictions("predictions.csv", then / "estimator.csv", 1e-4)

@@ -162,7 +162,7 @@ def test_examples_still_run(page, vectors, images, monkeypatch):
         assert run_examples(upgraded, monkeypatch)
 
 
-@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0", "0.4.0"])
 def test_every_name_in_the_reference_takes_its_arguments(release):
     for place, signature in PINNED[release]["reference"].items():
         module, name = place.split(":")
