@@ -93,6 +93,8 @@ def _reason_for_missing_estimate(predictor: Predictor, training: Training) -> st
         return "the target has too few rows without a label"
     if training.uses_recommended_method:  # A column looks damaged, or the floor at 0 is in doubt.
         return "the target gives cause for doubt, as the warnings say"
+    if training.has_loss_terms and not training.has_fixed_embeddings:
+        return "a backbone that has learnt by this method would vouch for its own mistakes"
     return "this method gave none, though method/recommended usually does"
 
 
