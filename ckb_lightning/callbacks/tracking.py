@@ -15,6 +15,7 @@ import numpy as np
 from lightning.pytorch.loggers import Logger, WandbLogger
 
 from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.data.settings import SETTINGS_OF_CELLS
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.monitoring.entries import BatchEntry
 from ckb_lightning.reports.findings import Findings
@@ -24,8 +25,6 @@ from ckb_lightning.reports.fit import WrittenReport
 _MAX_CLASSES = 200
 #: The pictures from which a row's cell can be read: this one plots each target row's true label.
 _PICTURES_OF_CELLS = ("predicted_values",)
-#: The data settings whose values are cells.
-_SETTINGS_OF_CELLS = ("filter_values",)
 
 
 def wandb_loggers(loggers: Iterable[Logger]) -> list[WandbLogger]:
@@ -35,7 +34,7 @@ def wandb_loggers(loggers: Iterable[Logger]) -> list[WandbLogger]:
 
 def without_cells(data_settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the data's settings for a logger, without those that quote cells."""
-    return {name: value for name, value in data_settings.items() if name not in _SETTINGS_OF_CELLS}
+    return {name: value for name, value in data_settings.items() if name not in SETTINGS_OF_CELLS}
 
 
 def run_identity(model: AdaptationModule, data: DomainPair | None) -> dict[str, str]:

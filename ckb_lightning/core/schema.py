@@ -73,6 +73,12 @@ class Field:
         return names
 
     @property
+    def lacks_categories(self) -> bool:
+        """Whether the column is categorical, but lists no category other than the blank."""
+        # The blank is "", which ``any`` takes for false.
+        return self.kind == "category" and not any(self.categories)
+
+    @property
     def changes_cells(self) -> bool:
         """Whether the column's cells differ from the numbers that the network takes."""
         return self.kind in ("category", "date") or self.flagged or bool(self.offset)

@@ -25,6 +25,7 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.benchmarks import read_domain
 from ckb_lightning.data.loaders import EvalLoader, TrainLoader
 from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.data.settings import SETTINGS_OF_CELLS
 from ckb_lightning.data.workers import default_worker_count
 from ckb_lightning.readers.several_sources import as_sources
 
@@ -198,8 +199,8 @@ class PairedDataModule(DomainPair, LightningDataModule):
         """
         # Lightning compares the constructor's arguments with each other, which arrays do not allow.
         # So the data is ignored at first, and ``update`` then adds its paths, or None. Loggers get
-        # only what is not ignored, and a filter's values are cells of the user's table.
-        ignored = ["source", "target", "target_labels", "filter_values"]
+        # only what is not ignored, so the settings that quote cells are ignored too.
+        ignored = ["source", "target", "target_labels", *SETTINGS_OF_CELLS]
         self.save_hyperparameters(dict(settings), ignore=ignored)
         self.hparams.update(settings)
         return self.hparams

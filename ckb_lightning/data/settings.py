@@ -21,6 +21,8 @@ from ckb_lightning.readers.one_table import UnlabelledRows
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.several_sources import as_sources
 
+#: The settings whose values are cells of the user's table, which no logger may be given.
+SETTINGS_OF_CELLS = ("filter_values",)
 #: The settings that take one name or several, and are stored as a list of strings. A column's
 #: position, or a code for a missing value, counts as a name here.
 _NAME_LIST_SETTINGS = (

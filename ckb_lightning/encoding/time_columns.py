@@ -24,7 +24,7 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.schema import Field, Schema, positional_names
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.fields import parts_of_spanned_cycles
+from ckb_lightning.readers.fields import encoded_spans, parts_of_spanned_cycles
 
 #: The target lies outside the source's period if at least this fraction of its rows do. That allows
 #: for a day that both share, and for a few stray cells.
@@ -146,11 +146,9 @@ def _scalar_fields(schema: Schema) -> Iterator[tuple[Field, int]]:
     if not fields:  # An array is taken as a table of plain numbers.
         fields = [Field(name, kind="number") for name in positional_names(schema.shape[0])]
 
-    start = 0
-    for field in fields:
+    for field, span in encoded_spans(fields):
         if field.kind in ("number", "date"):
-            yield field, start
-        start += len(field.columns)
+            yield field, span.start
 
 
 def _may_tell_time(field: Field, cells: np.ndarray) -> bool:

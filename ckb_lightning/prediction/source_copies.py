@@ -9,7 +9,6 @@ import warnings
 from functools import cached_property
 
 from ckb_lightning.core.errors import InputError, InputWarning
-from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.data.shared_rows import SourceKeys
 from ckb_lightning.data.trained_rows import content_keys
 from ckb_lightning.prediction.predictor import Predictor
@@ -54,14 +53,10 @@ class SourceCopies:
         if fit_digest is None:
             return None
 
-        settings = dict(self._predictor.fit_data.settings)
-        settings.update(download=False, target_labels=None)  # A checkpoint causes no download.
-        if self._source is not None:
-            settings["source"] = self._source
         # The fit has given the source's warnings.
         with warnings.catch_warnings(action="ignore", category=InputWarning):
             try:
-                data = DomainPair(**settings)
+                data = self._predictor.fit_data.reopen(self._source)
                 self._predictor.attach(data)
                 digest = data.digest("source")
             except InputError:

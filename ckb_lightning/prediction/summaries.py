@@ -71,6 +71,17 @@ class FitData(NamedTuple):
     settings: dict[str, Any]
     state: dict[str, Any]
 
+    def reopen(self, source: object = None) -> DomainPair:
+        """Return the fit's data without any labels of its target. This never causes a download.
+
+        Args:
+            source: Where the source is now. By default it is where the fit read it.
+        """
+        settings: dict[str, Any] = self.settings | {"download": False, "target_labels": None}
+        if source is not None:
+            settings["source"] = source
+        return DomainPair(**settings)
+
 
 def build_reference(model: FittedModel, data: DomainPair) -> Reference:
     """Predict a sample of the fit's target, and of any source, and return their summary."""
@@ -102,10 +113,8 @@ def rebuild_reference(model: FittedModel, fit_data: FitData) -> Reference:
     Raises:
         InputError: If the files cannot be read, or have changed since the checkpoint was saved.
     """
-    # A checkpoint must not cause a download, and a reference needs no labels of the target.
-    settings: dict[str, Any] = fit_data.settings | {"download": False, "target_labels": None}
     try:
-        data = DomainPair(**settings)
+        data = fit_data.reopen()
         model.attach(data)
         if data.source is not None:
             data.domain("source")  # ``resume`` looks for changes only in what has been read.

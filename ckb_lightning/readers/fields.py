@@ -121,6 +121,15 @@ def encode_table(
     return _build_matrix(path, frame, options.fields, scalars, options), gaps
 
 
+def encoded_spans(fields: Sequence[Field]) -> Iterator[tuple[Field, slice]]:
+    """Yield each field with the slice of its encoded columns. A text's slice is empty."""
+    start = 0
+    for field in fields:
+        stop = start + len(field.columns)
+        yield field, slice(start, stop)
+        start = stop
+
+
 def column_names(fields: Sequence[Field]) -> list[str]:
     """Return the names of the encoded columns, in order."""
     return [name for field in fields for name in field.columns]
@@ -194,9 +203,7 @@ def _drop_fields_without_categories(fields: list[Field], notes: list[str]) -> li
 
     For privacy, a field lists only the categories that ``MIN_SHARED_ROWS`` rows or more have.
     """
-    category_fields = [field for field in fields if field.kind == "category"]
-    # The blank is "", which ``any`` takes for false.
-    dropped = [field.name for field in category_fields if not any(field.categories)]
+    dropped = [field.name for field in fields if field.lacks_categories]
     if dropped:
         notes.append(
             f"dropped, as no category has {MIN_SHARED_ROWS} rows or more: {short_list(dropped)}"

@@ -33,8 +33,7 @@ def pool_categories_of_one_group(source: Domain, options: ReadOptions) -> Domain
     encoded = dict(zip(source.columns, matrix.T, strict=True))
     fields = [_pool_field(field, encoded, source.groups) for field in source.fields]
     changed = [new.name for new, old in zip(fields, source.fields, strict=True) if new != old]
-    # The blank is "", which ``any`` takes for false.
-    dropped = [f.name for f in fields if f.kind == "category" and not any(f.categories)]
+    dropped = [field.name for field in fields if field.lacks_categories]
     fields = [field for field in fields if field.name not in dropped]
     if not changed or not fields:
         return source

@@ -24,6 +24,7 @@ from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Field, positional_names
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.fields import encoded_spans
 from ckb_lightning.readers.label_formulas import find_formulas
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.sparse import SparseMatrix, SparseRows
@@ -187,7 +188,7 @@ def _suspects_for_classes(
 
     is_scalar = np.ones(sample.shape[1], bool)  # Whether it is a value, or marks missing cells.
     is_date = np.zeros(sample.shape[1], bool)
-    for table_field, span in _encoded_spans(fields):
+    for table_field, span in encoded_spans(fields):
         if table_field.kind == "category":
             is_scalar[span] = False
             if _is_category_code(sample[:, span], classes):
@@ -206,15 +207,6 @@ def _suspects_for_classes(
             else:
                 suspects.perfect_predictors.append(index)
     return suspects
-
-
-def _encoded_spans(fields: list[Field]) -> Iterator[tuple[Field, slice]]:
-    """Yield each field with the slice of its encoded columns. A text's slice is empty."""
-    start = 0
-    for table_field in fields:
-        stop = start + len(table_field.columns)
-        yield table_field, slice(start, stop)
-        start = stop
 
 
 def _is_category_code(one_hot: np.ndarray, classes: np.ndarray) -> bool:

@@ -26,9 +26,10 @@ _MIN_KNOWN_RATIO = 0.5
 
 def find_repeated_ids(source: Domain, options: ReadOptions) -> list[Field]:
     """Return the source's inputs that are repeated ids, except any that a setting names."""
+    named_columns = options.named_columns()
     repeated_ids = []
     for field in source.fields:
-        is_named_by_user = field.name.casefold() in options.named_columns()
+        is_named_by_user = field.name.casefold() in named_columns
         may_be_id = field.kind in ("number", "category") and is_named_like_id(field.name)
         if may_be_id and not is_named_by_user:
             n_ids = len(np.unique(_id_of_each_row(source, field)))

@@ -222,19 +222,19 @@ def _shared_fields(
 
     # For each table, the cells of those columns that only other tables have a field for.
     unencoded_cells = []
+    columns_in_all = set(field_of_column)
     for source, table in zip(sources, tables, strict=True):
-        names = field_of_column.keys() - {field.name.casefold() for field in table.fields}
+        encoded_names = {field.name.casefold() for field in table.fields}
+        other_names = field_of_column.keys() - encoded_names
         cells_options = options.for_model(input_schema(table, options.task))
-        unencoded_cells.append(_read_columns(source, names, cells_options, reader))
+        cells_by_name = _read_columns(source, other_names, cells_options, reader)
+        unencoded_cells.append(cells_by_name)
+        columns_in_all &= encoded_names | cells_by_name.keys()
 
     fields = list(tables[0].fields)
     for name, cells in unencoded_cells[0].items():
         is_like_id = cells.nunique() > _MAX_DISTINCT_FRACTION * len(cells)
-        is_in_all = all(
-            name in cells_by_name or name in {field.name.casefold() for field in table.fields}
-            for table, cells_by_name in zip(tables, unencoded_cells, strict=True)
-        )
-        if is_in_all and not is_like_id and field_of_column[name].kind != "text":
+        if name in columns_in_all and not is_like_id and field_of_column[name].kind != "text":
             fields.append(field_of_column[name])
 
     columns_with_gaps = set()

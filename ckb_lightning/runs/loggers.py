@@ -14,6 +14,7 @@ from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from lightning.pytorch.loggers import Logger
 
 from ckb_lightning.callbacks import tracking
+from ckb_lightning.data.settings import SETTINGS_OF_CELLS
 from ckb_lightning.runs.setting_errors import parser_error
 from ckb_lightning.storage.files import StrPath
 
@@ -91,7 +92,8 @@ def keep_console_private(loggers: Sequence[Logger]) -> None:
     loggers in place, and has no effect on a run that has started. The user's own settings stay.
     """
     private_settings: dict[str, object] = {"console": "off"}
-    if any("filter_values" in argument for argument in sys.argv):
+    command_line = " ".join(sys.argv)
+    if any(name in command_line for name in SETTINGS_OF_CELLS):
         private_settings["x_disable_meta"] = True  # W&B's metadata includes the command line.
 
     for logger in tracking.wandb_loggers(loggers):
